@@ -1,0 +1,1 @@
+"""The agent and its keeper: run jobs on one node."""

@@ -1,0 +1,1 @@
+"""The aggregator: folds the events into views and answers every read."""

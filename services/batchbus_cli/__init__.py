@@ -1,0 +1,1 @@
+"""The batchbus command, the PBS commands and the one-machine launcher."""

@@ -1,0 +1,1 @@
+"""The gate: relays a Unix socket to the bus, naming each caller from the kernel's peer credentials."""
