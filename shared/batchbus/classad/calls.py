@@ -10,7 +10,7 @@ from batchbus.classad.functions import LIBRARY, quantities, stringlists
 from batchbus.classad.functions.signature import Function
 from batchbus.classad.limits import CHARACTERS_PER_STEP
 from batchbus.classad.syntax import Call
-from batchbus.classad.values import ERROR, Value
+from batchbus.classad.values import ERROR, UNDEFINED, Value
 
 OVER_CHUNKS: Final = frozenset({"anychunk", "allchunks"})
 # These choose when and where their arguments are evaluated, so they are not in the library. The values are arities.
@@ -28,8 +28,8 @@ def call(node: Call, arguments: Sequence[Compiled], steps: int) -> Compiled:
     function = LIBRARY.get(node.name)
     if function is None or not function.least <= len(arguments) <= function.most:
         return constant(ERROR)
-    if node.name in quantities.FUNCTIONS and arguments[0].constant is not None:
-        return constant(quantities.fold(node.name, arguments[0].constant, node.arguments[0].position))
+    if node.name in quantities.FUNCTIONS and (known := arguments[0].constant) is not None and known is not UNDEFINED:
+        return constant(quantities.fold(node.name, known, node.arguments[0].position))
     code = _eager(function, tuple(argument.code for argument in arguments))
     if node.name == "stringlistmember" and len(arguments) == 2 and isinstance(arguments[1].constant, str):
         code = _member_of_constant(function, arguments[0].code, arguments[1].constant)

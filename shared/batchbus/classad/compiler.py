@@ -93,7 +93,8 @@ class _Compiler:
 
     def select(self, node: Select, level: int) -> Compiled:
         self.steps += len(node.name) // CHARACTERS_PER_STEP
-        word = _scope_word(node.base)
+        # `TARGET.MY` may be a scope rather than an attribute, which only the general path tells apart.
+        word = None if node.name in references.SCOPE_WORDS else _scope_word(node.base)
         base = self.container(node.base, node.name, level)
         if word in references.MINE:
             return Compiled(references.mine(node.name))

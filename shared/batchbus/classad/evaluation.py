@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from batchbus.classad.limits import MAX_DEPTH, MAX_STEPS, STEPS_PER_CHUNK
+from batchbus.classad.limits import CHARACTERS_PER_STEP, MAX_DEPTH, MAX_STEPS, STEPS_PER_CHUNK
 from batchbus.classad.values import ERROR, SCALARS, UNDEFINED, Ad, Value
 
 Code: TypeAlias = Callable[["Scope"], Value]
@@ -54,14 +54,15 @@ class Expression:
 class Budget:
     """What one evaluation has left, and what it is in the middle of."""
 
-    __slots__ = ("depth", "open_references", "patterns", "steps")
+    __slots__ = ("depth", "open_references", "programs", "steps")
 
     def __init__(self, my: Ad) -> None:
         chunks = my.get("chunks")
         self.steps = MAX_STEPS + (STEPS_PER_CHUNK * len(chunks) if isinstance(chunks, list) else 0)
         self.depth = MAX_DEPTH
         self.open_references: set[tuple[int, int]] = set()
-        self.patterns: set[bytes] = set()
+        # Compiled regular expressions that are paid for, kept here as the shared cache may drop them.
+        self.programs: dict[bytes, Any] = {}
 
 
 class Record(dict[str, "Value | Expression"]):
@@ -195,6 +196,9 @@ class Scope:
     def export(self, value: Value) -> Value:
         """A copy of a value in plain lists and dicts, with every attribute evaluated."""
         if not isinstance(value, (list, dict)):
+            # A list can hold one long string many times, at no cost until someone prints it.
+            if isinstance(value, str):
+                self.spend(len(value) // CHARACTERS_PER_STEP)
             return value
         self.spend(_REFERENCE_STEPS + len(value))
         budget = self.budget()

@@ -22,6 +22,7 @@ from batchbus.classad.values import MAX_INTEGER, MIN_INTEGER
 _LOOSEST_FIRST = ("||", "&&", "|", "^", "&", "== != =?= =!=", "< <= > >=", "<< >> >>>", "+ -", "* / %")
 _PRECEDENCE = {operator: level for level, row in enumerate(_LOOSEST_FIRST) for operator in row.split()}
 _PREFIXES = frozenset("-+!~")
+_LOWEST = str(MIN_INTEGER)
 _HINTS = {
     "and": "write && for and",
     "or": "write || for or",
@@ -73,7 +74,8 @@ class _Parser:
         source = self.text[token.start : token.end]
         found = "the end" if token.kind == "end" else excerpt(source)
         # `not` and `if` read as names, so the trouble shows one token later.
-        hint = _HINTS[before.value] if before.value in ("not", "if") else _HINTS.get(source.lower(), "")
+        word = self.text[before.start : before.end].lower()
+        hint = _HINTS.get(word if word in ("not", "if") else source.lower(), "")
         return ExpressionError(f"expected {wanted} but found {found}", token.start, hint)
 
     def descend(self) -> None:
@@ -104,23 +106,26 @@ class _Parser:
 
     def unary(self) -> Node:
         """Prefix operators, and `?:`, which binds tighter than they do."""
-        if self.next.kind in _PREFIXES:
+        if self.at_prefix():
             return self.prefixed()
         operands = [self.postfix()]
         while self.next.kind == "?" and self.tokens[self.index + 1].kind == ":":
             self.index += 2
-            operands.append(self.prefixed() if self.next.kind in _PREFIXES else self.postfix())
+            operands.append(self.prefixed() if self.at_prefix() else self.postfix())
         if len(operands) == 1:
             return operands[0]
         return Chain(operands[0].position, operands, ["?:"] * (len(operands) - 1))
 
+    def at_prefix(self) -> bool:
+        return self.next.kind in _PREFIXES and not self.at_lowest_integer()
+
+    def at_lowest_integer(self) -> bool:
+        """It has no positive twin, so its sign is part of the literal."""
+        return self.next.kind == "-" and self.text[self.next.start : self.tokens[self.index + 1].end] == _LOWEST
+
     def prefixed(self) -> Node:
         token = self.next
         self.index += 1
-        # The lowest integer has no positive twin, so its sign is part of the literal.
-        if self.text[token.start : self.next.end] == str(MIN_INTEGER):
-            self.index += 1
-            return Literal(token.start, MIN_INTEGER)
         self.descend()
         operand = self.unary()
         self.nesting -= 1
@@ -144,6 +149,9 @@ class _Parser:
             return Literal(token.start, token.value)
         if self.accept("digits"):
             return Literal(token.start, _integer(str(token.value)))
+        if self.at_lowest_integer():
+            self.index += 2
+            return Literal(token.start, MIN_INTEGER)
         if self.accept("name"):
             if self.accept("("):
                 return Call(token.start, str(token.value), self.items(")"))

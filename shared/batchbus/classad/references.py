@@ -78,7 +78,9 @@ def _select(scope: Scope, container: Value, name: str) -> Value:
             return scope.resolve(value)
         inner = scope.enter(container)
         owner = inner if inner.sealed else inner.owner(name)
-        return UNDEFINED if owner is None else owner.lend(owner.ad.get(name, UNDEFINED))
+        if owner is None:
+            return whole_ad(name)(inner) if name in SCOPE_WORDS else UNDEFINED
+        return owner.lend(owner.ad.get(name, UNDEFINED))
     if isinstance(container, list):
         scope.spend(4 * len(container))
         return [_select(scope, item, name) for item in container]

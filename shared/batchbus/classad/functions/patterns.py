@@ -9,12 +9,21 @@ import re2
 from batchbus.classad.evaluation import Scope
 from batchbus.classad.functions.signature import Function
 from batchbus.classad.functions.stringlists import DELIMITERS, items
-from batchbus.classad.limits import CACHED_PATTERNS, CHARACTERS_PER_STEP, MAX_PATTERN_LENGTH, MAX_PATTERN_MEMORY
+from batchbus.classad.limits import (
+    CACHED_PATTERNS,
+    CHARACTERS_PER_STEP,
+    MAX_PATTERN_GROUPS,
+    MAX_PATTERN_LENGTH,
+    MAX_PATTERN_MEMORY,
+)
 from batchbus.classad.operators import mismatch
 from batchbus.classad.values import ERROR, UNDEFINED, Value, decode, encode
 
-_COMPILE_STEPS = 200
-_FAILED_COMPILE_STEPS = 50_000
+_COMPILE_STEPS = 100
+_STEPS_PER_PATTERN_BYTE = 8
+# RE2 takes up to a millisecond to read one \p class, however little of it a byte can match.
+_UNICODE_CLASS_STEPS = 10_000
+_FAILED_COMPILE_STEPS = 100_000
 _SEARCH_STEPS = 20
 # At worst a search runs every instruction of the pattern on every byte.
 _INSTRUCTIONS_PER_STEP = 32
@@ -31,9 +40,11 @@ def _compile(source: bytes) -> Any:
     # HTCondor matches bytes, not characters.
     options.encoding = re2.Options.Encoding.LATIN1
     try:
-        return re2.compile(source, options)
+        program = re2.compile(source, options)
     except re2.error:
         return None
+    # A search takes memory in proportion to the groups times the instructions.
+    return program if program.groups <= MAX_PATTERN_GROUPS else None
 
 
 def _program(scope: Scope, pattern: str, options: str) -> Any:
@@ -45,12 +56,14 @@ def _program(scope: Scope, pattern: str, options: str) -> Any:
         source = _LAYOUT.sub(lambda match: match[1] or b"", source)
     if flags := "".join(flag for flag in "ims" if flag in options):
         source = f"(?{flags})".encode() + source
-    program = _compile(source)
     # Charged once an evaluation, cached or not, so that the answer never depends on the cache.
-    if source not in (paid := scope.budget().patterns):
-        paid.add(source)
-        scope.spend(_FAILED_COMPILE_STEPS if program is None else _COMPILE_STEPS + len(source) + program.programsize)
-    return program
+    programs = scope.budget().programs
+    if source not in programs:
+        classes = source.lower().count(rb"\p")
+        scope.spend(_COMPILE_STEPS + _STEPS_PER_PATTERN_BYTE * len(source) + _UNICODE_CLASS_STEPS * classes)
+        program = programs[source] = _compile(source)
+        scope.spend(_FAILED_COMPILE_STEPS if program is None else program.programsize)
+    return programs[source]
 
 
 def _search(scope: Scope, program: Any, data: bytes, start: int = 0) -> Any:
