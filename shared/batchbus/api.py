@@ -1,0 +1,320 @@
+"""The JSON messages that clients send and get. docs/api.md describes them."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from batchbus import limits
+from batchbus.jobs import Cause
+from batchbus.refusal import Code, Refused
+from batchbus.values import Value
+
+Key = Annotated[str, Meta(max_length=limits.KEY_BYTES)]
+Text = Annotated[str, Meta(max_length=limits.TEXT_BYTES)]
+Ids = Annotated[list[str], Meta(max_length=limits.IDS_PER_REQUEST)]
+Cursor = tuple[Annotated[int, Meta(ge=0)], int]
+
+
+class Message(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A request. A misspelt field is refused, never ignored."""
+
+
+class Problem(Struct, frozen=True, omit_defaults=True):
+    code: Code
+    message: str
+    line: int = 0
+    job: int | None = None
+
+    @classmethod
+    def of(cls, refused: Refused) -> "Problem":
+        return cls(refused.code, str(refused), refused.line, refused.job)
+
+    def refused(self) -> Refused:
+        return Refused(self.code, self.message.removeprefix(f"line {self.line}: "), line=self.line, job=self.job)
+
+
+class Failure(Struct):
+    """The reply to any request that is refused."""
+
+    error: Problem
+
+
+class Options(Message):
+    """What can be set at submit, and changed later. A field that is given beats the script's directive."""
+
+    name: str | None = None
+    queue: Text | None = None
+    resources: dict[str, str | int | float | bool] | None = None
+    stdout: Text | None = None
+    stderr: Text | None = None
+    join: Literal["oe", "eo", "n"] | None = None
+    keep: Text | None = None
+    remove: Text | None = None
+    shell: Text | None = None
+    umask: Annotated[int, Meta(ge=0, le=0o777)] | None = None
+    group: Text | None = None
+    account: Text | None = None
+    project: Text | None = None
+    priority: int | None = None
+    rerunnable: bool | None = None
+    exclusive: bool | None = None
+    start_after: int | None = None
+    depend: str | None = None
+    max_running: int | None = None
+    run_as: Text | None = None
+    mail_points: Text | None = None
+    mail_users: Text | None = None
+    checkpoint: Text | None = None
+
+
+class JobRequest(Options):
+    """One job: exactly one of `script`, `script_base64` (for a script that is not UTF-8) and `command`."""
+
+    script: str | None = None
+    script_base64: bytes | None = None
+    command: list[str] | None = None
+    hold: bool | None = None
+    array: str | None = None
+    variables: dict[str, str] | None = None
+    directory: Text | None = None
+    directive_prefix: Annotated[str, Meta(max_length=64)] | None = None
+    submit_arguments: Text | None = None
+
+
+class Submit(Message):
+    """All of its jobs are stored, or none is."""
+
+    jobs: list[JobRequest]
+    key: Key = ""
+    workdir: Text = ""
+    host: Text = ""
+    environment: dict[str, str] = {}
+
+
+class Note(Struct, frozen=True):
+    """Something that the user should know, of the job at position `job` and any later ones like it."""
+
+    job: int
+    message: str
+
+
+class Accepted(Struct):
+    ids: list[str]
+    notes: list[Note]
+
+
+class Preview(Struct):
+    """What would become of a job."""
+
+    name: str
+    queue: str
+    route: list[str]
+    rules: list[str]
+    asked: dict[str, str]
+    resource_list: dict[str, str | int]
+    fits: bool
+    notes: list[str]
+
+
+class AlterJob(Message):
+    id: str
+    changes: Options
+    key: Key = ""
+
+
+class ControlJobs(Message):
+    ids: Ids
+    key: Key = ""
+    force: bool = False
+    holds: Annotated[str, Meta(pattern="^[uos]{1,3}$")] = "u"
+    signal: Annotated[int, Meta(ge=1, le=64)] = 15
+
+
+class ChangeNodes(Message):
+    nodes: Ids
+    key: Key = ""
+    offline: bool | None = None
+    comment: Text | None = None
+
+
+class ApplySiteFile(Message):
+    source: str
+    key: Key = ""
+
+
+class Done(Struct):
+    """The command was applied to all that it named, but for these."""
+
+    refusals: list[Problem]
+    notes: list[str] = []
+
+
+class JobQuery(Message):
+    ids: Ids | None = None
+    queue: Text | None = None
+    users: list[str] | None = None
+    states: str | None = None
+    finished: bool = False
+    members: bool = False
+    full: bool = False
+    after: Cursor | None = None
+
+
+class SlotView(Struct):
+    node: str
+    count: int
+    resources: dict[str, str | int]
+
+
+class ArrayView(Struct):
+    submitted: str
+    remaining: str
+    max_running: int
+    queued: int
+    running: int
+    finished: int
+
+
+class JobDetail(Struct, omit_defaults=True):
+    host: str
+    workdir: str
+    submitted: float
+    modified: float
+    resources: dict[str, Value]
+    resource_list: dict[str, str | int]
+    stdout: str
+    stderr: str
+    join: str
+    keep: str
+    holds: str
+    priority: int
+    rerunnable: bool
+    attempts: int
+    umask: int
+    remove: str = ""
+    shell: str = ""
+    group: str = ""
+    account: str = ""
+    project: str = ""
+    directory: str = ""
+    depend: str = ""
+    start_after: int = 0
+    started: float = 0.0
+    walltime: int = 0
+    mem: int = 0
+    session: int = 0
+    slots: list[SlotView] = []
+    array: ArrayView | None = None
+    # Only the owner and managers see these.
+    command: list[str] = []
+    variables: dict[str, str] = {}
+    remarks: dict[str, str] = {}
+
+
+class JobView(Struct, omit_defaults=True, gc=False):
+    id: str
+    name: str
+    owner: str
+    queue: str
+    state: str
+    comment: str
+    cput: int | None = None
+    cause: Cause | None = None
+    exit_status: int | None = None
+    detail: JobDetail | None = None
+
+
+class JobPage(Struct):
+    server: str
+    jobs: list[JobView]
+    refusals: list[Problem]
+    next: Cursor | None
+
+
+class Wait(Message):
+    """Without `ids`, every job of the caller's up to number `through`, which the first reply gives."""
+
+    ids: Ids | None = None
+    through: int | None = None
+    timeout: Annotated[float, Meta(ge=0, le=50)] = 5.0
+
+
+class Waited(Struct):
+    """`jobs` has the jobs named, or without `ids` the first that failed."""
+
+    done: bool
+    through: int
+    succeeded: int = 0
+    failed: int = 0
+    jobs: list[JobView] = []
+
+
+class NodeQuery(Message):
+    names: Ids | None = None
+    after: Cursor | None = None
+
+
+class NodeView(Struct):
+    name: str
+    state: str
+    comment: str
+    changed: float
+    resources: dict[str, Value]
+    used: dict[str, int]
+    resources_available: dict[str, str | int]
+    resources_assigned: dict[str, str | int]
+    jobs: dict[str, int]  # The cpus that each has here.
+
+
+class NodePage(Struct):
+    server: str
+    nodes: list[NodeView]
+    refusals: list[Problem]
+    next: Cursor | None
+
+
+class QueueView(Struct):
+    name: str
+    enabled: bool
+    started: bool
+    route_to: list[str]
+    users: list[str] | None
+    states: dict[str, int]
+    resources: dict[str, dict[str, str | int]]  # Under PBS's names, such as resources_max.
+
+
+class Status(Struct):
+    server: str
+    default_queue: str
+    catalog_version: int
+    services: dict[str, bool]
+    queues: list[QueueView]
+
+
+class SiteQuery(Message):
+    version: int | None = None
+
+
+class SiteVersion(Struct):
+    version: int
+    time: float
+    by: str
+
+
+class SiteView(Struct):
+    version: int
+    source: str
+    history: list[SiteVersion]
+
+
+class LmlQuery(Message):
+    snapshot: str = ""
+    offset: Annotated[int, Meta(ge=0)] = 0
+
+
+class LmlPage(Struct):
+    """While `next` is set, send it to `verb` for more of the same snapshot."""
+
+    text: str
+    verb: str
+    next: LmlQuery | None

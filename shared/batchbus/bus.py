@@ -1,0 +1,202 @@
+"""The connection to NATS. nats-py is used here and nowhere else."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+import ssl
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import nats.errors
+import structlog
+from nats.aio.client import Client as NatsClient
+from nats.aio.msg import Msg
+
+from batchbus.refusal import Code, Refused
+
+log = structlog.get_logger()
+Message = Msg
+# The way nats-py starts TLS makes asyncio warn of this, harmlessly, whenever a connection ends.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
+
+
+class Credential(msgspec.Struct, frozen=True):
+    """All that is needed to reach a cluster. `ca` is its certificate, the only one that is trusted."""
+
+    servers: list[str]
+    user: str
+    password: str
+    inbox: str
+    ca: str
+
+    @classmethod
+    def read(cls, path: str | Path) -> "Credential":
+        try:
+            return msgspec.json.decode(Path(path).read_bytes(), type=cls)
+        except (OSError, msgspec.MsgspecError) as error:
+            fix = "start a cluster with batchbus up, or set BATCHBUS_DIR or BATCHBUS_CREDENTIAL"
+            raise Refused(Code.UNAVAILABLE, f"cannot read the credential {path}: {error}", fix) from None
+
+
+class NoReply(Exception):
+    """Nobody listens, the answer was too slow, or the connection broke. The request may still have taken effect."""
+
+
+class JetStreamError(Exception):
+    def __init__(self, code: int, description: str) -> None:
+        super().__init__(description)
+        self.code = code
+
+
+class _GuardedClient(NatsClient):
+    """nats-py stops reading for good when a subject or header does not parse, and any user can send one."""
+
+    async def _process_headers(self, headers: bytes) -> dict[str, str] | None:
+        try:
+            return await super()._process_headers(headers)
+        except (ValueError, IndexError):
+            return None
+
+    def _build_message(self, *parts: Any) -> Msg | None:
+        try:
+            message: Msg = super()._build_message(*parts)
+        except UnicodeDecodeError:
+            return None
+        return message
+
+
+def status_of(message: Message) -> str:
+    """The server's status code, if the message is one of its notices."""
+    return message.headers.get("Status", "") if message.headers and not message.data else ""
+
+
+class Bus:
+    """Reconnects for ever. What is published while it is disconnected is dropped: every sender repeats itself."""
+
+    def __init__(self, credential: Credential, *, quiet: bool = False) -> None:
+        self.credential = credential
+        self.closed = asyncio.Event()
+        self.on_reconnect: list[Callable[[], None]] = []
+        self.last_error = ""
+        self._quiet = quiet
+        self._client = _GuardedClient()
+        self._name = secrets.token_hex(8)
+        self._numbers = itertools.count()
+        self._waiting: dict[str, asyncio.Future[Message | None]] = {}
+
+    async def connect(self) -> None:
+        try:
+            await self._connect()
+        except nats.errors.Error as error:
+            raise ConnectionError(str(error)) from None
+        await self.subscribe(f"{self.credential.inbox}.{self._name}.*", self._on_reply)
+
+    async def _connect(self) -> None:
+        await self._client.connect(
+            self.credential.servers,
+            user=self.credential.user,
+            password=self.credential.password,
+            tls=ssl.create_default_context(cadata=self.credential.ca),
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=0.25,  # type: ignore[arg-type]
+            ping_interval=5,
+            max_outstanding_pings=3,
+            error_cb=self._on_error,
+            disconnected_cb=self._on_disconnect,
+            reconnected_cb=self._on_reconnect,
+            closed_cb=self._on_close,
+            skip_subject_validation=True,
+        )
+
+    async def close(self) -> None:
+        self._quiet = True
+        with suppress(nats.errors.Error, OSError):
+            await self._client.close()
+
+    @property
+    def max_payload(self) -> int:
+        return self._client.max_payload
+
+    def new_inbox(self) -> str:
+        return f"{self.credential.inbox}.{self._name}-{next(self._numbers)}"
+
+    async def subscribe(
+        self, subject: str, handle: Callable[[Message], None], queue: str = ""
+    ) -> Callable[[], Awaitable[None]]:
+        """Gives the function that unsubscribes."""
+
+        async def callback(message: Message) -> None:
+            handle(message)
+
+        subscription = await self._client.subscribe(subject, queue, callback)
+
+        async def unsubscribe() -> None:
+            with suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+        return unsubscribe
+
+    async def publish(self, subject: str, data: bytes, reply: str = "", headers: dict[str, str] | None = None) -> bool:
+        if not self._client.is_connected:
+            return False
+        await self._client.publish(subject, data, reply, headers)
+        return True
+
+    async def request(
+        self, subject: str, data: bytes, timeout: float, headers: dict[str, str] | None = None, inbox: str = ""
+    ) -> bytes:
+        """`inbox` stands in for the credential's own, and must be one that the credential's pattern covers."""
+        loop = asyncio.get_running_loop()
+        reply = f"{inbox or self.credential.inbox}.{self._name}.{next(self._numbers)}"
+        future = self._waiting[reply] = loop.create_future()
+        timer = loop.call_later(timeout, self._answer, reply, None)
+        try:
+            if not await self.publish(subject, data, reply, headers):
+                raise NoReply("the bus is not reachable")
+            message = await future
+        finally:
+            timer.cancel()
+            self._waiting.pop(reply, None)
+        if message is None:
+            raise NoReply("no answer came")
+        if status_of(message):
+            raise NoReply("nothing is listening")
+        return bytes(message.data)
+
+    async def jetstream(self, subject: str, data: bytes = b"", headers: dict[str, str] | None = None) -> Any:
+        answer = msgspec.json.decode(await self.request(subject, data, 5, headers))
+        if error := answer.get("error"):
+            raise JetStreamError(error.get("err_code", 0), error.get("description", ""))
+        return answer
+
+    def _on_reply(self, message: Message) -> None:
+        self._answer(message.subject, message)
+
+    def _answer(self, reply: str, message: Message | None) -> None:
+        if (future := self._waiting.pop(reply, None)) and not future.done():
+            future.set_result(message)
+
+    async def _on_error(self, error: Exception) -> None:
+        text = str(error) or type(error).__name__
+        if text != self.last_error and not self._quiet:
+            log.warning("bus error", error=text)
+        self.last_error = text
+
+    async def _on_disconnect(self) -> None:
+        for reply in list(self._waiting):
+            self._answer(reply, None)
+
+    async def _on_reconnect(self) -> None:
+        self.last_error = ""
+        if not self._quiet:
+            log.info("reconnected")
+        for callback in self.on_reconnect:
+            callback()
+
+    async def _on_close(self) -> None:
+        self.last_error = str(self._client.last_error or self.last_error)
+        self.closed.set()

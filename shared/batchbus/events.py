@@ -1,0 +1,170 @@
+"""What the streams hold: commands on ADMITTED and PLANNED, and decisions on DECIDED."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from batchbus.api import Problem
+from batchbus.bundle import Bundle
+from batchbus.catalog import Catalog
+from batchbus.ids import WHOLE
+from batchbus.jobs import Origin, Outcome, Slot, Spec, Stop
+from batchbus.request import Request
+from batchbus.values import Value
+
+Ranges = list[tuple[int, int, int]]
+Action = Literal["delete", "hold", "release", "signal", "rerun"]
+
+
+class Event(Struct, tag=True, omit_defaults=True, gc=False):
+    pass
+
+
+class Submitted(Event):
+    """Jobs numbered from `first`. It goes down all three streams."""
+
+    origin: Origin
+    first: int
+    bundle: Bundle
+    catalog: int  # The version that they were admitted under.
+    digest: bytes  # Of the request, so that a key used for two different ones is caught.
+
+
+class Alter(Event):
+    """A job admitted afresh. It holds only if the job is still at `revision`."""
+
+    origin: Origin
+    job: int
+    revision: int
+    spec: Spec
+    request: Request
+    catalog: int
+
+
+class Target(Struct, frozen=True, omit_defaults=True):
+    job: int
+    members: Ranges | None = None
+
+
+class Control(Event):
+    origin: Origin
+    action: Action
+    targets: list[Target]
+    force: bool = False
+    holds: str = ""
+    signal: int = 0
+
+
+class MarkNodes(Event):
+    origin: Origin
+    nodes: list[str]
+    offline: bool | None = None
+    comment: str | None = None
+
+
+class ApplySite(Event):
+    origin: Origin
+    catalog: Catalog
+
+
+Command = Submitted | Alter | Control | MarkNodes | ApplySite
+
+
+class Elected(Event):
+    """A negotiator took over. No node is up until it has heard from it."""
+
+
+class Verdict(Event):
+    user: str
+    key: str
+    refusals: list[Problem] = []
+
+
+class CatalogChanged(Event):
+    catalog: Catalog
+    by: str
+
+
+class NodeUp(Event):
+    node: str
+    incarnation: str
+    declared: dict[str, str]
+    resources: dict[str, Value]
+    fault: str = ""
+
+
+class NodeDown(Event):
+    node: str
+
+
+class NodeMarked(Event):
+    node: str
+    offline: bool
+    comment: str
+
+
+class Altered(Event):
+    job: int
+    spec: Spec
+    request: Request
+
+
+class Held(Event):
+    job: int
+    holds: str
+
+
+class Started(Event):
+    job: int
+    slots: list[Slot]
+    index: int = WHOLE
+
+
+class Stopping(Event):
+    job: int
+    stop: Stop
+    index: int = WHOLE
+
+
+class Signalled(Event):
+    job: int
+    signal: int
+    index: int = WHOLE
+
+
+class Requeued(Event):
+    job: int
+    index: int = WHOLE
+
+
+class Ended(Event):
+    job: int
+    outcome: Outcome
+    index: int = WHOLE
+
+
+class Dropped(Event):
+    """Members of an array end without a start: those named that still wait, or all that do."""
+
+    job: int
+    outcome: Outcome
+    members: Ranges | None = None
+
+
+Decision = (
+    Submitted
+    | Elected
+    | Verdict
+    | CatalogChanged
+    | NodeUp
+    | NodeDown
+    | NodeMarked
+    | Altered
+    | Held
+    | Started
+    | Stopping
+    | Signalled
+    | Requeued
+    | Ended
+    | Dropped
+)

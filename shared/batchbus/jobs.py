@@ -1,0 +1,187 @@
+"""A job: what was submitted, and what has become of it."""
+
+import os
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from batchbus.ids import WHOLE, format_id
+from batchbus.indices import Indices
+from batchbus.request import Request
+
+DependencyKind = Literal["after", "afterok", "afternotok", "afterany"]
+Cause = Literal["exit", "signal", "walltime", "stopped", "deleted", "dependency", "not_started", "lost", "members"]
+JobKey = tuple[int, int]  # The job's number, and its index or WHOLE.
+INDEX_MARK = "^array_index^"
+
+
+class Origin(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Who sent a request, when and from where. `key` tells a retry from a new request."""
+
+    user: str
+    key: str
+    time: float
+    manager: bool = False
+    host: str = ""
+    workdir: str = ""
+
+
+class Dependency(Struct, frozen=True, array_like=True, gc=False):
+    kind: DependencyKind
+    job: int
+
+
+class ArraySpec(Struct, frozen=True, omit_defaults=True):
+    ranges: list[tuple[int, int, int]]
+    max_running: int = 0
+
+    def indices(self) -> Indices:
+        return Indices(range(*part) for part in self.ranges)
+
+
+class Spec(Struct, frozen=True, omit_defaults=True, gc=False):
+    """All that was asked for besides resources, the script and the environment."""
+
+    name: str
+    command: tuple[str, ...] = ()
+    stdout: str = ""
+    stderr: str = ""
+    join: str = "n"
+    keep: str = "n"
+    remove: str = ""
+    shell: str = ""
+    directory: str = ""
+    umask: int = 0o077
+    group: str = ""
+    account: str = ""
+    project: str = ""
+    priority: int = 0
+    rerunnable: bool = True
+    exclusive: bool = False
+    hold: bool = False
+    start_after: int = 0
+    array: ArraySpec | None = None
+    depend: tuple[Dependency, ...] = ()
+    # Shown by qstat under these names, and otherwise without effect.
+    remarks: dict[str, str] | None = None
+
+
+class Blob(Struct, frozen=True, weakref=True):
+    """A script, or an environment as JSON. Jobs with equal ones share the object."""
+
+    data: bytes
+
+
+class Slot(Struct, frozen=True, array_like=True, gc=False):
+    """`count` of the request's chunk number `chunk`, on one node."""
+
+    node: str
+    chunk: int
+    count: int
+
+
+class Stop(Struct, frozen=True, omit_defaults=True):
+    by: str
+    rerun: bool = False
+
+
+class Run(Struct, gc=False):
+    """One attempt. Its keeper must hear of every new `version`."""
+
+    slots: list[Slot]
+    started: float
+    version: int = 0
+    stop: Stop | None = None
+    signals: tuple[int, ...] = ()
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True, gc=False):
+    cause: Cause
+    exit_status: int | None = None
+    detail: str = ""
+    walltime: float = 0.0
+    cput: float = 0.0
+    mem: int = 0
+
+    @property
+    def succeeded(self) -> bool:
+        return self.exit_status == 0
+
+
+class Members(Struct):
+    """An array's members. One has a record only once it starts."""
+
+    every: Indices
+    waiting: Indices
+    running: "dict[int, Job]" = {}
+    finished: "dict[int, Job]" = {}  # Kept only where history is.
+    attempts: dict[int, int] = {}  # Of members that were queued again.
+    began: float = 0.0
+    failed: int = 0
+    dropped: Outcome | None = None  # Why members ended without a start.
+
+
+class Job(Struct, eq=False, gc=False):
+    id: int
+    origin: Origin
+    spec: Spec
+    request: Request
+    script: Blob | None
+    environment: Blob
+    modified: float
+    index: int = WHOLE
+    holds: str = ""
+    revision: int = 0
+    attempts: int = 0
+    unmet: set[Dependency] | None = None
+    impossible: Dependency | None = None
+    members: Members | None = None
+    run: Run | None = None
+    outcome: Outcome | None = None
+
+    @property
+    def key(self) -> JobKey:
+        return self.id, self.index
+
+    @property
+    def running(self) -> bool:
+        return self.run is not None and self.outcome is None
+
+    def name_on(self, server: str) -> str:
+        return format_id(self.id, server, self.index, self.members is not None)
+
+    def member(self, index: int) -> "Job":
+        """A new record for one of this array's members."""
+        return Job(self.id, self.origin, self.spec, self.request, self.script, self.environment, self.modified, index)
+
+    def letter(self, now: float) -> str:
+        """PBS's job_state."""
+        if self.outcome:
+            return "F"
+        if self.run:
+            return "E" if self.run.stop else "R"
+        if self.members and self.members.began and (self.members.running or not self.holds):
+            return "B"
+        if self.holds or self.unmet:
+            return "H"
+        return "W" if self.spec.start_after > now else "Q"
+
+
+def output_path(spec: Spec, workdir: str, job_id: str, letter: Literal["o", "e"]) -> str:
+    """Where PBS would put a job's stdout or stderr. A relative result starts from the owner's home."""
+    path = spec.stdout if letter == "o" else spec.stderr
+    if path == os.devnull:
+        return path
+    number, _, index = job_id.partition(".")[0].removesuffix("]").partition("[")
+    index = index or (INDEX_MARK if spec.array else "")
+    if not path:
+        folder = "" if letter in spec.keep and "d" not in spec.keep else spec.directory or workdir
+        return os.path.join(folder, f"{spec.name}.{letter}{number}" + (f".{index}" if index else ""))
+    if path.endswith("/"):
+        path += f"{job_id}.{'OU' if letter == 'o' else 'ER'}"
+    if "$" in path:
+        known = {"JOBID": job_id, "JOBNAME": spec.name, "ARRAYID": index, "ARRAY_INDEX": index, "O_WORKDIR": workdir}
+        names = "|".join(known)
+        path = re.sub(rf"\$PBS_({names})|\$\{{PBS_({names})\}}", lambda match: known[match[1] or match[2]], path)
+    return os.path.join(spec.directory or workdir, path.replace(INDEX_MARK, index) if index else path)

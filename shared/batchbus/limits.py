@@ -1,0 +1,36 @@
+"""The stated limits on input. docs/reference.md lists them for users."""
+
+from batchbus.refusal import Code, Refused
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+PAYLOAD_BYTES = 8 * MIB
+REQUEST_BYTES = 7 * MIB
+REPLY_BYTES = MIB
+SCRIPT_BYTES = 4 * MIB
+ENVIRONMENT_BYTES = 512 * KIB
+COMMAND_BYTES = 128 * KIB
+RESOURCE_BYTES = 64 * KIB
+DIRECTIVE_BYTES = 512 * KIB
+SITE_BYTES = 256 * KIB
+TEXT_BYTES = 4096
+NAME_BYTES = 230
+KEY_BYTES = 128
+
+JOBS_PER_REQUEST = 10_000
+IDS_PER_REQUEST = 2_000
+CHUNKS = 1_000_000
+CHUNK_KINDS = 2_000
+ARRAY_MEMBERS = 1_000_000
+ARRAY_RANGES = 10_000
+DEPENDENCIES = 10_000
+
+LARGEST_NUMBER = 1 << 62
+LONGEST_SECONDS = 200 * 365 * 86400
+RETRY_WINDOW_SECONDS = 15 * 60
+
+
+def check(what: str, amount: int, limit: int, unit: str = "bytes", fix: str = "") -> None:
+    if amount > limit:
+        raise Refused(Code.TOO_LARGE, f"{what} has {amount:,} {unit}, and the limit is {limit:,}", fix)

@@ -1,0 +1,53 @@
+"""A node: what it has, and what runs on it."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from batchbus.jobs import Job, JobKey
+from batchbus.refusal import Code, Refused
+from batchbus.request import LAYOUT
+from batchbus.resources import Resource, find
+from batchbus.values import Value
+
+# A node that declares no vmem does not limit it.
+UNLIMITED = {"vmem": 1 << 100}
+
+
+class Node(Struct, eq=False):
+    name: str
+    incarnation: str = ""  # Changes when the node can no longer account for the attempts that it was given.
+    declared: dict[str, str] = {}
+    resources: dict[str, Value] = {}
+    capacity: dict[str, int] = {}
+    free: dict[str, int] = {}
+    jobs: dict[JobKey, Job] = {}
+    exclusive: bool = False
+    up: bool = False
+    offline: bool = False
+    comment: str = ""
+    fault: str = ""  # What is wrong with its declaration.
+    changed: float = 0.0
+
+    @property
+    def usable(self) -> bool:
+        return self.up and not self.offline and not self.fault
+
+    def declare(self, resources: dict[str, Value]) -> None:
+        capacity = UNLIMITED | {name: value for name, value in resources.items() if type(value) is int}
+        self.free = {name: capacity.get(name, 0) - self.used(name) for name in capacity.keys() | self.free.keys()}
+        self.resources = resources
+        self.capacity = capacity
+
+    def used(self, name: str) -> int:
+        return self.capacity.get(name, 0) - self.free.get(name, 0)
+
+
+def parse_declaration(declared: Mapping[str, str], resources: Mapping[str, Resource]) -> dict[str, Value]:
+    parsed = {}
+    for name, text in declared.items():
+        resource = find(resources, name)
+        if resource.scope != "chunk" or resource.name in LAYOUT:
+            raise Refused(Code.BAD_VALUE, f"{resource.name} belongs to a job, and a node cannot have it")
+        parsed[resource.name] = resource.parse(text)
+    return parsed

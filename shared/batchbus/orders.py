@@ -1,0 +1,63 @@
+"""What the negotiator and a node's keeper tell each other. Every message is safe to lose or to repeat."""
+
+from msgspec import Struct, field
+
+from batchbus.bundle import Bundle
+from batchbus.jobs import Origin, Outcome, Slot
+
+HEARTBEAT_SECONDS = 3.0
+SILENCE_SECONDS = 15.0
+
+
+class Attempt(Struct, frozen=True, array_like=True, gc=False):
+    job: int
+    index: int
+    number: int
+
+
+class Terms(Struct, frozen=True, omit_defaults=True, gc=False):
+    """All that can change while an attempt runs. The highest version counts."""
+
+    version: int = 0
+    walltime: int | None = None
+    stop: bool = False
+    signals: tuple[int, ...] = ()
+
+
+class Launch(Struct, frozen=True, array_like=True, gc=False):
+    attempt: Attempt
+    origin: Origin
+    slots: list[Slot]
+    terms: Terms
+
+
+class Orders(Struct, frozen=True):
+    """A keeper ignores orders for another incarnation, and those older than any that let it forget a result."""
+
+    incarnation: str
+    position: int  # In DECIDED.
+    server: str
+    launches: list[Launch] = []
+    bundle: Bundle = field(default_factory=Bundle)  # An entry for each launch.
+    terms: list[tuple[Attempt, Terms]] = []
+    forget: list[Attempt] = []
+
+
+class Holding(Struct, frozen=True, array_like=True, gc=False):
+    """A live attempt, with what it has used so far."""
+
+    attempt: Attempt
+    version: int
+    session: int = 0
+    cput: float = 0.0
+    mem: int = 0
+
+
+class Report(Struct, frozen=True, omit_defaults=True):
+    """New results. A heartbeat also has `declared`, and lists every result and every live attempt."""
+
+    incarnation: str
+    results: list[tuple[Attempt, Outcome]] = []
+    holding: list[Holding] = []
+    declared: dict[str, str] | None = None
+    leaving: bool = False

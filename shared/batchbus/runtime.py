@@ -1,0 +1,100 @@
+"""Runs a service as a process: its settings, its connection, and a clean stop on SIGTERM."""
+
+import asyncio
+import gc
+import os
+import signal
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import structlog
+import uvloop
+
+from batchbus import folder, logs, subjects
+from batchbus.bus import Bus, Credential, Message, NoReply
+from batchbus.catalog import Catalog
+from batchbus.refusal import Refused
+from batchbus.streams import BrokenStream
+
+log = structlog.get_logger()
+Serve = Callable[[Bus], Coroutine[Any, Any, None]]
+
+
+def run_service(name: str, serve: Serve, credential: str = "") -> int:
+    """Gives the exit status."""
+    logs.configure(name)
+    # Jobs form no cycles, and with the default threshold the collector keeps walking the tables that hold them.
+    gc.set_threshold(50_000, 20, 100)
+    return uvloop.run(_run(serve, os.environ.get("BATCHBUS_CREDENTIAL") or folder.credential_file(credential or name)))
+
+
+async def _run(serve: Serve, credential: str) -> int:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    status = 1
+    try:
+        await first_of(stop.wait(), _connected(serve, Bus(Credential.read(credential))))
+        status = 0
+    except* (Refused, BrokenStream, ConnectionError) as errors:
+        log.error("cannot go on", error=str(leaf(errors)))
+    except* Exception:
+        log.exception("crashed")
+    log.info("stopped")
+    return status
+
+
+async def _connected(serve: Serve, bus: Bus) -> None:
+    try:
+        await bus.connect()
+        log.info("connected", pid=os.getpid())
+        await first_of(serve(bus), bus.closed.wait())
+        raise ConnectionError(f"the server closed the connection: {bus.last_error}")
+    finally:
+        await bus.close()
+
+
+def leaf(error: BaseException) -> BaseException:
+    return leaf(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+async def first_of(*calls: Coroutine[Any, Any, object]) -> None:
+    """Runs them until one returns or fails, then cancels the rest."""
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(call) for call in calls]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+
+
+class Managers:
+    """Root, the owner of a private cluster, and those whom the site file names."""
+
+    def __init__(self) -> None:
+        self._always = {"root"}
+        with suppress(FileNotFoundError):
+            self._always.add(Path(folder.owner_file()).read_text().strip())
+
+    def include(self, user: str, catalog: Catalog) -> bool:
+        return user in self._always or user in catalog.managers
+
+
+async def answer_as_active(bus: Bus, service: str) -> None:
+    """Tells those who ask that this service is at work."""
+    asked: asyncio.Queue[Message] = asyncio.Queue()
+    unsubscribe = await bus.subscribe(subjects.active(service), asked.put_nowait)
+    try:
+        while True:
+            await bus.publish((await asked.get()).reply, b"active")
+    finally:
+        await unsubscribe()
+
+
+async def is_active(bus: Bus, service: str, timeout: float) -> bool:
+    try:
+        await bus.request(subjects.active(service), b"", timeout)
+    except NoReply:
+        return False
+    return True

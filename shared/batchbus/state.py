@@ -1,0 +1,302 @@
+"""The cluster's state: a pure fold over DECIDED, the same in every service that follows it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from enum import IntEnum
+from itertools import chain
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from batchbus import events
+from batchbus.catalog import Catalog
+from batchbus.ids import WHOLE
+from batchbus.indices import Indices
+from batchbus.jobs import Blob, Dependency, DependencyKind, Job, JobKey, Members, Outcome, Run
+from batchbus.nodes import Node
+from batchbus.quotas import Quotas
+from batchbus.request import Request
+
+
+class Fate(IntEnum):
+    """All that is remembered of a job where history is not kept."""
+
+    LIVE = 0
+    SUCCEEDED = 1
+    FAILED = 2
+    NEVER_RAN = 3
+
+
+_MET_BY: dict[DependencyKind, tuple[Fate, ...]] = {
+    "after": (Fate.SUCCEEDED, Fate.FAILED),
+    "afterok": (Fate.SUCCEEDED,),
+    "afternotok": (Fate.FAILED, Fate.NEVER_RAN),
+    "afterany": (Fate.SUCCEEDED, Fate.FAILED, Fate.NEVER_RAN),
+}
+
+
+class State:
+    """`on_change` hears of every job that an event touched. With `history`, finished jobs are kept."""
+
+    def __init__(self, *, history: bool = False, on_change: Callable[[Job], None] = lambda job: None) -> None:
+        self.catalog = Catalog()
+        self.quotas = Quotas(self.catalog)
+        self.nodes: dict[str, Node] = {}
+        self.jobs: dict[int, Job] = {}
+        self.finished: dict[int, Job] = {}
+        self.running: dict[JobKey, Job] = {}
+        self.fates = bytearray([Fate.NEVER_RAN])  # By job number. There is no job 0.
+        self.pool_used: Counter[str] = Counter()
+        self.time = 0.0
+        self._history = history
+        self._on_change = on_change
+        self._dependents: dict[int, set[Job]] = {}
+        self._blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
+        self._requests: WeakValueDictionary[bytes, Request] = WeakValueDictionary()
+        self._folds: dict[type, Callable[[Any], None]] = {
+            events.Submitted: self._submitted,
+            events.Elected: self._elected,
+            events.Verdict: lambda event: None,
+            events.CatalogChanged: self._catalog_changed,
+            events.NodeUp: self._node_up,
+            events.NodeDown: self._node_down,
+            events.NodeMarked: self._node_marked,
+            events.Altered: self._altered,
+            events.Held: self._held,
+            events.Started: self._started,
+            events.Stopping: self._stopping,
+            events.Signalled: self._signalled,
+            events.Requeued: self._requeued,
+            events.Ended: self._ended,
+            events.Dropped: self._dropped,
+        }
+
+    @property
+    def last_id(self) -> int:
+        return len(self.fates) - 1
+
+    def apply(self, event: events.Decision, time: float) -> None:
+        self.time = time
+        self._folds[type(event)](event)
+
+    def jobs_in(self, event: events.Submitted) -> Iterator[Job]:
+        requests = [self._shared(request) for request in event.bundle.requests]
+        blobs = [self._blobs.setdefault(data, Blob(data)) for data in event.bundle.blobs]
+        origin = event.origin
+        for number, entry in enumerate(event.bundle.entries, event.first):
+            spec = entry.spec
+            script = None if entry.script is None else blobs[entry.script]
+            job = Job(number, origin, spec, requests[entry.request], script, blobs[entry.environment], origin.time)
+            if spec.hold:
+                job.holds = "u"
+            if spec.array:
+                job.members = Members(spec.array.indices(), spec.array.indices())
+            yield job
+
+    def can_meet(self, dependency: Dependency) -> bool:
+        live = dependency.job > self.last_id or dependency.job in self.jobs
+        return live or self.fates[dependency.job] in _MET_BY[dependency.kind]
+
+    def _shared(self, request: Request) -> Request:
+        return self._requests.setdefault(msgspec.msgpack.encode(request), request)
+
+    def _touch(self, job: Job) -> None:
+        job.revision += 1
+        job.modified = self.time
+        self._on_change(job)
+
+    def _submitted(self, event: events.Submitted) -> None:
+        self.fates += bytes(len(event.bundle.entries))
+        for job in self.jobs_in(event):
+            self.jobs[job.id] = job
+            if job.spec.depend:
+                self._link(job)
+            self._on_change(job)
+
+    def _elected(self, event: events.Elected) -> None:
+        for node in self.nodes.values():
+            node.up = False
+
+    def _catalog_changed(self, event: events.CatalogChanged) -> None:
+        self.catalog = event.catalog
+        self.quotas = Quotas(event.catalog)
+        for job in self.running.values():
+            self.quotas.charge(job, 1)
+
+    def _node_up(self, event: events.NodeUp) -> None:
+        node = self.nodes.setdefault(event.node, Node(event.node))
+        node.declare(event.resources)
+        node.incarnation, node.declared, node.fault = event.incarnation, event.declared, event.fault
+        node.up, node.changed = True, self.time
+
+    def _node_down(self, event: events.NodeDown) -> None:
+        node = self.nodes[event.node]
+        node.up, node.changed = False, self.time
+
+    def _node_marked(self, event: events.NodeMarked) -> None:
+        node = self.nodes[event.node]
+        node.offline, node.comment, node.changed = event.offline, event.comment, self.time
+
+    def _altered(self, event: events.Altered) -> None:
+        job = self.jobs[event.job]
+        self._unlink(job)
+        job.spec, job.request = event.spec, self._shared(event.request)
+        if job.run:
+            job.run.version += 1
+        else:
+            self._link(job)
+        self._touch(job)
+
+    def _held(self, event: events.Held) -> None:
+        job = self.jobs[event.job]
+        job.holds = event.holds
+        self._touch(job)
+
+    def _started(self, event: events.Started) -> None:
+        job = whole = self.jobs[event.job]
+        if members := whole.members:
+            members.waiting.remove(event.index)
+            members.began = members.began or self.time
+            job = members.running[event.index] = whole.member(event.index)
+            job.attempts = members.attempts.pop(event.index, 0)
+            self._on_change(whole)
+        job.attempts += 1
+        job.run = Run(event.slots, self.time)
+        self._occupy(job, job.run, 1)
+        self._touch(job)
+        if event.job in self._dependents and (members is None or members.began == self.time):
+            self._tell_dependents(event.job)
+
+    def _stopping(self, event: events.Stopping) -> None:
+        job = self.running[event.job, event.index]
+        assert job.run
+        job.run.stop = event.stop
+        job.run.version += 1
+        self._touch(job)
+
+    def _signalled(self, event: events.Signalled) -> None:
+        job = self.running[event.job, event.index]
+        assert job.run
+        job.run.signals += (event.signal,)
+        job.run.version += 1
+        self._touch(job)
+
+    def _requeued(self, event: events.Requeued) -> None:
+        job = self.running[event.job, event.index]
+        assert job.run
+        self._occupy(job, job.run, -1)
+        job.run = None
+        whole = self.jobs[event.job]
+        if members := whole.members:
+            del members.running[event.index]
+            members.waiting.put_back(event.index)
+            members.attempts[event.index] = job.attempts
+        self._touch(whole)
+
+    def _ended(self, event: events.Ended) -> None:
+        whole = self.jobs[event.job]
+        members = whole.members
+        job = members.running.pop(event.index) if members else whole
+        if job.run:
+            self._occupy(job, job.run, -1)
+        self._finish(job, event.outcome)
+        if members:
+            members.failed += not event.outcome.succeeded
+            if self._history:
+                members.finished[event.index] = job
+            self._members_changed(whole, members)
+
+    def _dropped(self, event: events.Dropped) -> None:
+        whole = self.jobs[event.job]
+        members = whole.members
+        assert members
+        members.dropped = event.outcome
+        if event.members is None:
+            members.waiting = Indices(())
+        for index in chain(*(range(*part) for part in event.members or ())):
+            if index in members.waiting:
+                members.waiting.remove(index)
+        self._members_changed(whole, members)
+
+    def _members_changed(self, whole: Job, members: Members) -> None:
+        if members.waiting or members.running:
+            self._on_change(whole)
+        elif members.dropped:
+            # PBS's codes for an array: 1 if a member failed, 2 if one was deleted.
+            self._finish(whole, msgspec.structs.replace(members.dropped, exit_status=2 if members.began else None))
+        else:
+            detail = f"{members.failed} of {len(members.every)} members failed" if members.failed else ""
+            self._finish(whole, Outcome("members", min(members.failed, 1), detail))
+
+    def _finish(self, job: Job, outcome: Outcome) -> None:
+        job.outcome = outcome
+        job.script = None
+        if job.index == WHOLE:
+            del self.jobs[job.id]
+            self.fates[job.id] = Fate.SUCCEEDED if outcome.succeeded else Fate.FAILED if _began(job) else Fate.NEVER_RAN
+            if self._history:
+                self.finished[job.id] = job
+            if job.unmet:
+                self._unlink(job)
+            if job.id in self._dependents:
+                self._tell_dependents(job.id)
+        self._touch(job)
+
+    def _occupy(self, job: Job, run: Run, sign: int) -> None:
+        """Usage changes here and nowhere else, so it always equals the sum over the running jobs."""
+        key, request = job.key, job.request
+        for slot in run.slots:
+            node = self.nodes[slot.node]
+            free = node.free
+            for name, amount in request.chunks[slot.chunk].needs.items():
+                free[name] = free.get(name, 0) - sign * amount * slot.count
+            if sign > 0:
+                node.jobs[key] = job
+            else:
+                node.jobs.pop(key, None)
+            node.exclusive = sign > 0 and request.place.exclusive
+        for name, amount in request.pooled.items():
+            self.pool_used[name] += sign * amount
+        self.quotas.charge(job, sign)
+        if sign > 0:
+            self.running[key] = job
+        else:
+            del self.running[key]
+
+    def _link(self, job: Job) -> None:
+        job.unmet = set(job.spec.depend) or None
+        for dependency in job.spec.depend:
+            self._review(job, dependency)
+        for dependency in job.unmet or ():
+            if dependency.job in self.jobs:
+                self._dependents.setdefault(dependency.job, set()).add(job)
+
+    def _unlink(self, job: Job) -> None:
+        for dependency in job.spec.depend:
+            self._dependents.get(dependency.job, set()).discard(job)
+        job.unmet = job.impossible = None
+
+    def _review(self, job: Job, dependency: Dependency) -> bool:
+        """Notes that a dependency is now met, or never can be."""
+        if not job.unmet or dependency not in job.unmet:
+            return False
+        other = self.jobs.get(dependency.job)
+        if other and not (dependency.kind == "after" and _began(other)):
+            return False
+        if self.can_meet(dependency):
+            job.unmet.remove(dependency)
+        else:
+            job.impossible = dependency
+        return True
+
+    def _tell_dependents(self, number: int) -> None:
+        dependents = self._dependents[number] if number in self.jobs else self._dependents.pop(number)
+        dependencies = [Dependency(kind, number) for kind in _MET_BY]
+        for job in sorted(dependents, key=lambda job: job.id):
+            if sum(self._review(job, dependency) for dependency in dependencies):
+                self._on_change(job)
+
+
+def _began(job: Job) -> bool:
+    return bool(job.members.began) if job.members else job.attempts > 0

@@ -1,0 +1,51 @@
+"""The names of subjects, streams and the bucket."""
+
+from urllib.parse import quote, unquote
+
+STREAMS = ADMITTED, PLANNED, DECIDED = "ADMITTED", "PLANNED", "DECIDED"
+BUCKET = "CATALOG"
+CATALOG_KEY = "site"
+ROLL_CALL = "batchbus.rollcall"
+
+ROUTER_VERBS = (
+    *("submit", "check", "preview", "alter"),
+    *("delete", "hold", "release", "signal", "rerun"),
+    *("mark", "apply"),
+)
+AGGREGATOR_VERBS = ("jobs", "wait", "nodes", "status", "site", "lml")
+
+
+def token(name: str) -> str:
+    """A user's or node's name as one subject token, with no dot or wildcard in it."""
+    return quote(name, safe="").replace(".", "%2E")
+
+
+def name_in(subject: str) -> str:
+    """The user or node of an api or node subject."""
+    return unquote(subject.split(".", 3)[2])
+
+
+def api(user_token: str, verb: str) -> str:
+    return f"batchbus.api.{user_token}.{verb}"
+
+
+def user_inbox(user_token: str) -> str:
+    return f"batchbus.inbox.{user_token}"
+
+
+def service_inbox(service: str) -> str:
+    return f"batchbus.reply.{service}"
+
+
+def stream(name: str) -> str:
+    return f"batchbus.stream.{name}"
+
+
+def node(node_token: str, kind: str) -> str:
+    """`kind` is orders, results or heartbeat."""
+    return f"batchbus.node.{node_token}.{kind}"
+
+
+def active(service: str) -> str:
+    """The service answers here while it is at work."""
+    return f"batchbus.active.{service}"

@@ -1,0 +1,212 @@
+"""Why a job waits: found from the state by the checks that the negotiator makes, and put into words."""
+
+import time
+
+from msgspec import Struct
+
+from batchbus.catalog import Catalog
+from batchbus.ids import format_id
+from batchbus.jobs import Dependency, Job
+from batchbus.placement import Shortage, free_room, place, shortage, whole_room
+from batchbus.quotas import Account
+from batchbus.request import Request
+from batchbus.resources import format_value
+from batchbus.state import State
+from batchbus.values import Value
+
+
+class OnHold(Struct, frozen=True):
+    holds: str
+
+
+class Depends(Struct, frozen=True):
+    first: Dependency
+    count: int
+
+
+class NotBefore(Struct, frozen=True):
+    time: int
+
+
+class ArrayFull(Struct, frozen=True):
+    limit: int
+
+
+class QueueGone(Struct, frozen=True):
+    queue: str
+
+
+class QueueStopped(Struct, frozen=True):
+    queue: str
+
+
+class OverQuota(Struct, frozen=True):
+    account: Account
+    resource: str
+    need: int
+
+
+class PoolShort(Struct, frozen=True):
+    resource: str
+    need: int
+    free: int
+    total: int
+
+
+class NoNodes(Struct, frozen=True):
+    known: int
+
+
+class NodesAway(Struct, frozen=True):
+    """It would fit if these nodes were back."""
+
+    nodes: list[str]
+
+
+class NoRoom(Struct, frozen=True):
+    shortage: Shortage
+    ever: bool
+
+
+class ServiceDown(Struct, frozen=True):
+    service: str
+
+
+class Starting(Struct, frozen=True):
+    pass
+
+
+JobReason = OnHold | Depends | NotBefore | ArrayFull
+LimitReason = QueueGone | QueueStopped | OverQuota | PoolShort
+Reason = JobReason | LimitReason | NoNodes | NodesAway | NoRoom | ServiceDown | Starting
+
+
+def own_obstacle(job: Job, now: float) -> JobReason | None:
+    """What keeps this job in particular from starting."""
+    if job.holds:
+        return OnHold(job.holds)
+    if job.unmet:
+        return Depends(next(iter(job.unmet)), len(job.unmet))
+    if job.spec.start_after > now:
+        return NotBefore(job.spec.start_after)
+    if job.members and job.spec.array and 0 < job.spec.array.max_running <= len(job.members.running):
+        return ArrayFull(job.spec.array.max_running)
+    return None
+
+
+def limit_obstacle(state: State, job: Job) -> LimitReason | None:
+    """What keeps every job of the same owner, project and request from starting, wherever there is room."""
+    request = job.request
+    queue = state.catalog.queues.get(request.queue)
+    if queue is None or queue.route_to:
+        return QueueGone(request.queue)
+    if not queue.started:
+        return QueueStopped(request.queue)
+    for account in state.quotas.accounts(job):
+        if name := account.lacks(request.usage):
+            return OverQuota(account, name, request.usage[name])
+    return _pool_shortage(state, request, ever=False)
+
+
+def never_runs(state: State, job: Job) -> Reason | None:
+    """What would keep the job from starting even on an idle cluster."""
+    request = job.request
+    for account in state.quotas.accounts(job):
+        for name, limit in account.quota.running.items():
+            if request.usage.get(name, 0) > limit:
+                return OverQuota(account, name, request.usage[name])
+    if short := _pool_shortage(state, request, ever=True):
+        return short
+    nodes = state.nodes.values()
+    if not nodes:
+        return NoNodes(0)
+    if place(request, nodes, whole_room) is None:
+        return NoRoom(shortage(request, nodes, whole_room), ever=True)
+    return None
+
+
+def shared_obstacle(state: State, job: Job) -> Reason:
+    """The reason of a job that has no obstacle of its own."""
+    if reason := never_runs(state, job) or limit_obstacle(state, job):
+        return reason
+    request = job.request
+    usable = [node for node in state.nodes.values() if node.usable]
+    if not usable:
+        return NoNodes(len(state.nodes))
+    if place(request, usable, free_room(request)):
+        return Starting()
+    if place(request, usable, whole_room) is None:
+        slots = place(request, [*usable, *(node for node in state.nodes.values() if not node.usable)], whole_room)
+        return NodesAway(sorted({slot.node for slot in slots or () if not state.nodes[slot.node].usable}))
+    return NoRoom(shortage(request, usable, free_room(request)), ever=False)
+
+
+def _pool_shortage(state: State, request: Request, ever: bool) -> PoolShort | None:
+    for name, need in request.pooled.items():
+        total = resource.available if (resource := state.catalog.resources.get(name)) else 0
+        free = total if ever else total - state.pool_used[name]
+        if need > free:
+            return PoolShort(name, need, max(free, 0), total)
+    return None
+
+
+def in_words(reason: Reason, catalog: Catalog) -> str:
+    """As qstat's comment. The openings are PBS's, which users and their tools look for."""
+
+    def amount(name: str, value: Value) -> str:
+        return format_value(catalog.resources, name, value)
+
+    never = False
+    match reason:
+        case OnHold(holds):
+            return "Job held by " + ("its owner or a manager" if holds == "u" else "a manager") + ": qrls releases it"
+        case Depends(first, count):
+            more = f" and {count - 1} more" if count > 1 else ""
+            return f"Job held by its dependency {first.kind}:{format_id(first.job, catalog.name)}{more}"
+        case NotBefore(moment):
+            text = f"its start time is {time.strftime('%a %b %d %H:%M:%S %Y %Z', time.localtime(moment))}"
+        case ArrayFull(limit):
+            text = f"the array already runs its limit of {limit} members"
+        case QueueGone(queue):
+            return f"Job held as its queue {queue} no longer runs jobs: qmove it to another"
+        case QueueStopped(queue):
+            text = f"queue {queue} is stopped"
+        case OverQuota(account, name, need):
+            quota = account.quota
+            holder = "the site" if quota.per == "site" else f"{quota.per} {account.holder or '(none)'}"
+            never = need > quota.running[name]
+            text = (
+                f'quota "{quota.name}" limits {holder} to {name}={amount(name, quota.running[name])} running: '
+                f"{amount(name, account.used[name])} in use, and this job needs {amount(name, need)}"
+            )
+        case PoolShort(name, need, free, total):
+            never = need > total
+            text = (
+                f"Insufficient amount of server resource: {name} (it needs {amount(name, need)}, "
+                f"and {amount(name, free)} of {amount(name, total)} are free)"
+            )
+        case NoNodes(known):
+            text = f"all {known} nodes are down or offline" if known else "no node has joined the cluster"
+        case NodesAway(nodes):
+            text = f"it needs nodes that are down or offline: {', '.join(nodes[:5])}" + ", ..." * (len(nodes) > 5)
+        case NoRoom(short, never):
+            text = _shortage_in_words(short, never, catalog)
+        case ServiceDown(service):
+            text = f"the job is stored, and waits for the {service}, which is down or behind"
+        case Starting():
+            text = "it fits now, and is about to start"
+    return f"{'Can Never Run' if never else 'Not Running'}: {text}"
+
+
+def _shortage_in_words(short: Shortage, ever: bool, catalog: Catalog) -> str:
+    need = format_value(catalog.resources, short.resource, short.need)
+    chunks = f"room for {short.fitted} of its {short.wanted} chunks" if short.wanted > 1 else ""
+    if short.resource == "nodes":
+        return f"Not enough {'' if ever else 'free '}nodes available" + (f" ({chunks})" if chunks else "")
+    if short.most is None:
+        facts = f"no {'other ' * bool(short.fitted)}node has {short.resource}={need}"
+    else:
+        most = format_value(catalog.resources, short.resource, short.most)
+        nodes = "1 node has" if short.nodes == 1 else f"{short.nodes} nodes have at most"
+        facts = f"it needs {need} on a node, and {nodes} {most}" + (" left" if short.fitted else " free" * (not ever))
+    return f"Insufficient amount of resource: {short.resource} ({'; '.join(filter(None, (facts, chunks)))})"
