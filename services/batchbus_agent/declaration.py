@@ -1,0 +1,32 @@
+"""What a node says that it has: NAME:ncpus=64:mem=2tb, with what is left out detected."""
+
+import glob
+import os
+import re
+import socket
+
+import psutil
+
+from batchbus.refusal import Code, Refused, quoted
+from batchbus.values import split_unquoted, unquote
+
+
+def declare(text: str) -> tuple[str, dict[str, str]]:
+    """The node's name and its resources. With no name, it is this machine's."""
+    name, *items = split_unquoted(text, ":")
+    name = name or socket.gethostname().partition(".")[0]
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name, re.ASCII):
+        raise Refused(Code.BAD_VALUE, f"{quoted(name)} cannot name a node", "write it like n1:ncpus=64:mem=256gb")
+    declared = {
+        "arch": "linux",
+        "host": name,
+        "mem": f"{psutil.virtual_memory().total // 1024}kb",
+        "ncpus": str(len(os.sched_getaffinity(0))),
+        "vnode": name,
+    }
+    if gpus := glob.glob("/proc/driver/nvidia/gpus/*"):
+        declared["ngpus"] = str(len(gpus))
+    for item in items:
+        resource, equals, value = item.partition("=")
+        declared[resource.strip().lower()] = unquote(value.strip()) if equals else "true"
+    return name, declared

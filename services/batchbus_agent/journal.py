@@ -1,0 +1,122 @@
+"""The keeper's memory on disk: every attempt, from before it is spawned until DECIDED has its result.
+
+A note of an attempt needs no sync. It outlives any process, and a reboot changes the incarnation, so that no order from
+before it counts. Only a result must reach the disk, and only if the negotiator is slow to take it.
+"""
+
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from batchbus.jobs import Outcome
+from batchbus.orders import Attempt, Terms
+
+_COMPACT_BYTES = 4 << 20
+
+
+class Record(Struct, tag=True, omit_defaults=True):
+    """An attempt. Its last line in the journal is its state."""
+
+    attempt: Attempt
+    job_id: str
+    terms: Terms
+    started: float = 0.0  # On the monotonic clock, which all processes of one boot share.
+    session: int = 0
+    stdout: str = ""
+    stderr: str = ""
+    remove: str = ""
+    tmpdir: str = ""
+    files: tuple[str, ...] = ()
+    stopping: str = ""  # "stopped" or "walltime", once it has been sent SIGTERM.
+    mem: int = 0
+    outcome: Outcome | None = None
+
+
+class _Head(Struct, tag=True):
+    journal: str
+    boot: str
+
+
+class _Forget(Struct, tag=True):
+    position: int
+    attempts: list[Attempt]
+
+
+_LINES: msgspec.json.Decoder[Record | _Head | _Forget] = msgspec.json.Decoder(Record | _Head | _Forget)
+
+
+def this_boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+class Journal:
+    def __init__(self, spool: str, boot: str) -> None:
+        self.records: dict[Attempt, Record] = {}
+        self.position = 0  # Of the latest orders that let a result be forgotten.
+        self.swept_away: list[Record] = []  # By a reboot.
+        self._path = Path(spool, "journal")
+        self._descriptor = -1
+        head = self._load() or _Head(secrets.token_hex(8), boot)
+        if head.boot != boot:
+            self.swept_away = [self.records.pop(r.attempt) for r in list(self.records.values()) if not r.outcome]
+        self._head = _Head(head.journal, boot)
+        self.incarnation = f"{head.journal} {boot}"
+        self._rewrite()
+
+    def note(self, record: Record) -> None:
+        self._append(record)
+        self.records[record.attempt] = record
+
+    def forget(self, attempts: list[Attempt], position: int) -> None:
+        self._append(_Forget(position, attempts))
+        self._forget(attempts, position)
+        if self._size > self._compact_at:
+            self._rewrite()
+
+    def sync(self) -> None:
+        os.fdatasync(self._descriptor)
+
+    def _forget(self, attempts: list[Attempt], position: int) -> None:
+        self.position = max(self.position, position)
+        for attempt in attempts:
+            self.records.pop(attempt, None)
+
+    def _load(self) -> _Head | None:
+        head = None
+        for line in self._path.read_bytes().split(b"\n") if self._path.exists() else ():
+            # A line torn by a full disk or a power cut was never acted on.
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                match entry := _LINES.decode(line):
+                    case _Head():
+                        head = entry
+                    case _Forget():
+                        self._forget(entry.attempts, entry.position)
+                    case Record():
+                        self.records[entry.attempt] = entry
+        return head
+
+    def _append(self, entry: Struct) -> None:
+        data = b"\n" + msgspec.json.encode(entry)
+        self._size += len(data)
+        while data:
+            data = data[os.write(self._descriptor, data) :]
+
+    def _rewrite(self) -> None:
+        data = b"\n".join(map(msgspec.json.encode, [self._head, _Forget(self.position, []), *self.records.values()]))
+        fresh = self._path.with_suffix(".new")
+        with open(fresh, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        fresh.replace(self._path)
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+        self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+        self._size, self._compact_at = len(data), 2 * len(data) + _COMPACT_BYTES
+        folder = os.open(self._path.parent, os.O_RDONLY)
+        os.fsync(folder)
+        os.close(folder)

@@ -1,0 +1,39 @@
+"""The Unix socket between an agent and its keeper, and the files beside it."""
+
+import asyncio
+import fcntl
+import os
+
+from batchbus.folder import cluster_folder
+
+SOCKET = "keeper.sock"
+# From the agent, in place of orders: asks for a heartbeat.
+ROLL_CALL = b""
+
+
+def spool_of(node: str) -> str:
+    return os.path.join(cluster_folder(), "nodes", node)
+
+
+def take_lock(path: str) -> bool:
+    """Held until this process ends."""
+    descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return False
+    return True
+
+
+def send(writer: asyncio.StreamWriter, data: bytes) -> None:
+    if not writer.is_closing():
+        writer.write(len(data).to_bytes(4) + data)
+
+
+async def receive(reader: asyncio.StreamReader) -> bytes | None:
+    """None once the other side has gone."""
+    try:
+        return await reader.readexactly(int.from_bytes(await reader.readexactly(4)))
+    except (asyncio.IncompleteReadError, ConnectionError):
+        return None

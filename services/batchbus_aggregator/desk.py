@@ -1,0 +1,114 @@
+"""Answers each verb that the aggregator serves."""
+
+import asyncio
+import secrets
+from collections.abc import Iterator
+from itertools import islice
+
+from batchbus import api, limits
+from batchbus.endpoint import Handler
+from batchbus.ids import WHOLE
+from batchbus.jobs import Job
+from batchbus.refusal import Code, Refused
+from batchbus.runtime import Managers
+from batchbus_aggregator.follower import Follower
+from batchbus_aggregator.lml import raw_lml
+from batchbus_aggregator.pages import job_page, node_page
+from batchbus_aggregator.picture import Picture, member_of
+from batchbus_aggregator.views import JobViews, status_view
+
+_MOST_FAILURES_LISTED = 100
+_SNAPSHOT_SECONDS = 60
+_MOST_SNAPSHOTS = 8
+# A character is at most four bytes, escaped or not.
+_LML_PAGE = (limits.REPLY_BYTES - 1024) // 4
+
+
+class Desk:
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+        self._managers = Managers()
+        self._own_lml = f"lml.{secrets.token_hex(8)}"
+        self._snapshots: dict[str, str] = {}
+
+    def handlers(self) -> dict[str, Handler]:
+        return {
+            "jobs": (api.JobQuery, self._jobs),
+            "wait": (api.Wait, self._wait),
+            "nodes": (api.NodeQuery, self._nodes),
+            "status": (api.Message, self._status),
+            "site": (api.SiteQuery, self._site),
+            "lml": (api.LmlQuery, self._lml),
+            self._own_lml: (api.LmlQuery, self._lml),
+        }
+
+    async def _jobs(self, user: str, query: api.JobQuery) -> object:
+        picture = await self._follower.current()
+        return job_page(picture, query, JobViews(picture, user, self._managers.include(user, picture.state.catalog)))
+
+    async def _nodes(self, user: str, query: api.NodeQuery) -> object:
+        return node_page(await self._follower.current(), query)
+
+    async def _status(self, user: str, query: api.Message) -> api.Status:
+        await self._follower.ask_services()
+        return status_view(await self._follower.current())
+
+    async def _site(self, user: str, query: api.SiteQuery) -> api.SiteView:
+        picture = await self._follower.current()
+        version = picture.state.catalog.version if query.version is None else query.version
+        if not 0 <= version <= len(picture.sites):
+            raise Refused(Code.BAD_VALUE, f"the site has no version {version}", f"the latest is {len(picture.sites)}")
+        source = picture.sites[version - 1][1] if version else ""
+        return api.SiteView(version, source, [entry for entry, _ in picture.sites[-1000:]])
+
+    async def _wait(self, user: str, wait: api.Wait) -> api.Waited:
+        picture = await self._follower.current()
+        through = picture.last_id if wait.through is None else wait.through
+        if wait.ids is None:
+            keys = [(job.id, WHOLE) for job in _owned(picture, user, through, finished=False)]
+        else:
+            keys = list(islice(_keys(picture, wait.ids), limits.IDS_PER_REQUEST + 1))
+            limits.check("the wait", len(keys), limits.IDS_PER_REQUEST, "or more jobs", "wait for the whole array")
+        try:
+            async with asyncio.timeout(wait.timeout):
+                for number, index in keys:
+                    while not _find(picture, number, index).outcome:
+                        await self._follower.change_of(number)
+        except TimeoutError:
+            return api.Waited(False, through)
+        jobs = list(_owned(picture, user, through, True)) if wait.ids is None else [_find(picture, *k) for k in keys]
+        failed = [job for job in jobs if job.outcome and not job.outcome.succeeded]
+        listed = failed[:_MOST_FAILURES_LISTED] if wait.ids is None else jobs
+        return api.Waited(
+            True, through, len(jobs) - len(failed), len(failed), list(map(JobViews(picture).view, listed))
+        )
+
+    async def _lml(self, user: str, query: api.LmlQuery) -> api.LmlPage:
+        """The pages of one document come from one snapshot, which this replica keeps for a while."""
+        name = query.snapshot or secrets.token_hex(8)
+        text = self._snapshots.get(name) if query.snapshot else raw_lml(await self._follower.current())
+        if text is None:
+            raise Refused(Code.STALE, "that LML snapshot has expired", "start again from the first page")
+        end = query.offset + _LML_PAGE
+        if end < len(text) and not query.snapshot:
+            self._snapshots[name] = text
+            asyncio.get_running_loop().call_later(_SNAPSHOT_SECONDS, self._snapshots.pop, name, None)
+            if len(self._snapshots) > _MOST_SNAPSHOTS:
+                del self._snapshots[next(iter(self._snapshots))]
+        more = api.LmlQuery(snapshot=name, offset=end) if end < len(text) else None
+        return api.LmlPage(text[query.offset : end], self._own_lml, more)
+
+
+def _owned(picture: Picture, user: str, through: int, finished: bool) -> Iterator[Job]:
+    return (job for job in picture.jobs_from(1, finished) if job.id <= through and job.origin.user == user)
+
+
+def _keys(picture: Picture, ids: list[str]) -> Iterator[tuple[int, int]]:
+    for job, indices in map(picture.named, ids):
+        yield from ((job.id, i) for i in indices if i in job.members.every) if job.members and indices else [job.key]
+
+
+def _find(picture: Picture, number: int, index: int) -> Job:
+    job = picture.job(number)
+    assert job
+    return job if index == WHOLE else member_of(job, index)

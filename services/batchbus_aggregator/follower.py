@@ -1,0 +1,126 @@
+"""Keeps the state up with the streams, so that a read sees every acknowledged write."""
+
+import asyncio
+import time
+from collections import deque
+from contextlib import suppress
+
+import msgspec
+from msgspec import Raw, Struct
+
+from batchbus import subjects
+from batchbus.api import SiteVersion
+from batchbus.bus import Bus, Message
+from batchbus.calculator import normalise_request
+from batchbus.events import CatalogChanged, Command, Decision, Submitted
+from batchbus.jobs import Job
+from batchbus.orders import Report
+from batchbus.runtime import first_of, is_active
+from batchbus.state import State
+from batchbus.streams import Batch, Stream
+from batchbus_aggregator.picture import Picture
+
+_DRAIN_SECONDS = 1.0
+_PING_SECONDS = 1.0
+_COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
+_REPORTS = msgspec.msgpack.Decoder(Report)
+
+
+class _Undecided(Struct):
+    """A batch of ADMITTED that DECIDED has not reached. It is decoded only if a read finds it still here."""
+
+    position: int
+    seen: float
+    events: list[Raw]
+
+
+class Follower:
+    def __init__(self, bus: Bus) -> None:
+        self.picture = Picture(State(history=True, on_change=self._on_change))
+        self.ready = asyncio.Event()
+        self._bus = bus
+        self._decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided)
+        self._admitted: Stream[Raw] = Stream(bus, subjects.ADMITTED, Raw, self._on_admitted)
+        self._applied = 0
+        self._undecided: deque[_Undecided] = deque()
+        self._progress = asyncio.Event()
+        self._watched: dict[int, asyncio.Event] = {}
+
+    async def follow(self) -> None:
+        async def follow_the_rest() -> None:
+            await self._decided.catch_up()
+            self._admitted.position = self._applied
+            await self._bus.subscribe(subjects.node("*", "heartbeat"), self._on_heartbeat)
+            await self.ask_services()
+            self.ready.set()
+            await first_of(self._admitted.follow(), self._watch_services())
+
+        await first_of(self._decided.follow(), follow_the_rest())
+
+    async def current(self) -> Picture:
+        await asyncio.gather(self._admitted.catch_up(), self._decided.catch_up())
+        position = self._admitted.position
+        if self._applied < position:
+            # What has been stuck for a while is not waited for again.
+            patience = self._undecided[0].seen + _DRAIN_SECONDS - time.monotonic()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    while self._applied < position:
+                        self._progress.clear()
+                        await self._progress.wait()
+        if self._applied < position:
+            if all(self.picture.services.values()):
+                await self.ask_services()
+            self._show_undecided()
+        self.picture.now = time.time()
+        return self.picture
+
+    async def change_of(self, number: int) -> None:
+        await self._watched.setdefault(number, asyncio.Event()).wait()
+
+    async def ask_services(self) -> None:
+        names = list(self.picture.services)
+        answers = await asyncio.gather(*(is_active(self._bus, name, _PING_SECONDS) for name in names))
+        self.picture.services = dict(zip(names, answers, strict=True))
+
+    async def _watch_services(self) -> None:
+        while True:
+            await asyncio.sleep(_PING_SECONDS)
+            await self.ask_services()
+
+    def _show_undecided(self) -> None:
+        state = self.picture.state
+        for batch in self._undecided:
+            for command in map(_COMMANDS.decode, batch.events):
+                if isinstance(command, Submitted):
+                    requests = command.bundle.requests
+                    requests[:] = [normalise_request(request, state.catalog.allocation) for request in requests]
+                    self.picture.undecided.update((job.id, job) for job in state.jobs_in(command))
+            batch.events = []
+
+    def _on_admitted(self, batch: Batch[Raw]) -> None:
+        if self._admitted.position > self._applied:
+            self._undecided.append(_Undecided(self._admitted.position, time.monotonic(), batch.events))
+
+    def _on_decided(self, batch: Batch[Decision]) -> None:
+        picture = self.picture
+        for event in batch.events:
+            picture.state.apply(event, batch.time)
+            if type(event) is CatalogChanged:
+                picture.sites.append((SiteVersion(event.catalog.version, batch.time, event.by), event.catalog.source))
+        self._applied = batch.admitted
+        while self._undecided and self._undecided[0].position <= self._applied:
+            self._undecided.popleft()
+        # Only a negotiator at work writes here.
+        picture.services["negotiator"] = True
+        self._progress.set()
+
+    def _on_change(self, job: Job) -> None:
+        self.picture.undecided.pop(job.id, None)
+        if watched := self._watched.pop(job.id, None):
+            watched.set()
+
+    def _on_heartbeat(self, message: Message) -> None:
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            holding = _REPORTS.decode(message.data).holding
+            self.picture.usage[subjects.name_in(message.subject)] = {held.attempt: held for held in holding}

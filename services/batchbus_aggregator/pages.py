@@ -1,0 +1,104 @@
+"""Answers queries a page at a time, so that no reply passes the limit."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import msgspec
+from msgspec import Raw
+
+from batchbus import api, limits
+from batchbus.ids import WHOLE
+from batchbus.indices import Indices
+from batchbus.jobs import Job
+from batchbus.refusal import Code, Refused, quoted
+from batchbus_aggregator.picture import Picture, member_of
+from batchbus_aggregator.views import JobViews, node_view
+
+# An item, or None for one that the query passes over, with the cursor that resumes after it.
+Item = tuple[api.Cursor, api.JobView | api.NodeView | api.Problem | None]
+_MOST_EXAMINED = 100_000
+_ENCODER = msgspec.json.Encoder()
+
+
+def job_page(picture: Picture, query: api.JobQuery, views: JobViews) -> dict[str, object]:
+    """An api.JobPage."""
+    queue = (
+        None if query.queue is None or query.queue.startswith("@") else picture.state.catalog.find_queue(query.queue)
+    )
+
+    def shown(job: Job | api.Problem) -> api.JobView | api.Problem | None:
+        if isinstance(job, api.Problem):
+            return job
+        wanted = (
+            (query.finished or not job.outcome or job.id in picture.state.jobs)
+            and (queue is None or job.request.queue == queue.name)
+            and (query.users is None or job.origin.user in query.users)
+            and (query.states is None or views.letter(job) in query.states)
+        )
+        return views.view(job, query.full) if wanted else None
+
+    return _page(picture, "jobs", ((cursor, shown(job)) for cursor, job in _jobs(picture, query)))
+
+
+def _jobs(picture: Picture, query: api.JobQuery) -> Iterator[tuple[api.Cursor, Job | api.Problem]]:
+    """A cursor is a job's number, or its place among the ids asked for, and then a member's index."""
+    after = query.after or (0, WHOLE - 1)
+    if query.ids is None:
+        for job in picture.jobs_from(max(after[0], 1), query.finished):
+            yield from _with_members(job, job.id, None, query.members, after)
+        return
+    for place, text in enumerate(query.ids[after[0] :], after[0]):
+        try:
+            job, indices = picture.named(text)
+            if job.outcome and not query.finished:
+                name = job.name_on(picture.state.catalog.name)
+                raise Refused(
+                    Code.FINISHED, f"{name} Job has finished, use -x or -H to obtain historical job information"
+                )
+        except Refused as refused:
+            if (place, WHOLE) > after:
+                yield (place, WHOLE), api.Problem.of(refused)
+        else:
+            yield from _with_members(job, place, indices, query.members, after)
+
+
+def _with_members(
+    job: Job, place: int, named: Indices | None, members: bool, after: api.Cursor
+) -> Iterator[tuple[api.Cursor, Job]]:
+    if named is None and (place, WHOLE) > after:
+        yield (place, WHOLE), job
+    if job.members and (members or named):
+        for index in (named or job.members.every).after(after[1] if place == after[0] else WHOLE):
+            if index in job.members.every:
+                yield (place, index), member_of(job, index)
+
+
+def node_page(picture: Picture, query: api.NodeQuery) -> dict[str, object]:
+    """An api.NodePage."""
+    nodes = picture.state.nodes
+    first = query.after[0] + 1 if query.after else 0
+
+    def shown(name: str) -> api.NodeView | api.Problem:
+        if name not in nodes:
+            return api.Problem.of(Refused(Code.UNKNOWN_NODE, f"Unknown node {quoted(name)}"))
+        return node_view(picture, nodes[name])
+
+    names = list(nodes) if query.names is None else query.names
+    return _page(picture, "nodes", (((place, 0), shown(name)) for place, name in enumerate(names[first:], first)))
+
+
+def _page(picture: Picture, field: str, items: Iterable[Item]) -> dict[str, object]:
+    found: list[Raw] = []
+    refusals: list[Raw] = []
+    room, last, examined = limits.REPLY_BYTES - 1024, None, 0
+    for cursor, item in islice(items, _MOST_EXAMINED):
+        if item is not None:
+            data = _ENCODER.encode(item)
+            room -= len(data) + 1
+            if room < 0 and last:
+                break
+            (refusals if isinstance(item, api.Problem) else found).append(Raw(data))
+        last, examined = cursor, examined + 1
+    else:
+        last = last if examined == _MOST_EXAMINED else None
+    return {"server": picture.state.catalog.name, field: found, "refusals": refusals, "next": last}

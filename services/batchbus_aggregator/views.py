@@ -1,0 +1,226 @@
+"""Jobs, nodes and queues as clients see them."""
+
+import time
+from collections import Counter
+from itertools import islice
+
+import msgspec
+
+from batchbus import api
+from batchbus.ids import WHOLE, format_id, format_indices
+from batchbus.jobs import Job, Outcome, output_path
+from batchbus.nodes import Node
+from batchbus.resources import resource_list
+from batchbus.values import format_duration
+from batchbus.waiting import Reason, ServiceDown, in_words, own_obstacle, shared_obstacle
+from batchbus_aggregator.picture import Picture
+
+_CHUNKS_IN_COMMENT = 8
+
+
+class JobViews:
+    """For one read. Jobs that wait for the same thing share one look at the nodes."""
+
+    def __init__(self, picture: Picture, viewer: str = "", manager: bool = False) -> None:
+        self._picture = picture
+        self._catalog = picture.state.catalog
+        self._viewer = viewer
+        self._manager = manager
+        self._reasons: dict[tuple[str, str, int], Reason] = {}
+        self._words: dict[int, tuple[Reason, str]] = {}
+
+    def letter(self, job: Job) -> str:
+        # PBS calls a finished member "expired" until its whole array has finished.
+        expired = job.index != WHOLE and job.outcome and job.id in self._picture.state.jobs
+        return "X" if expired else job.letter(self._picture.now)
+
+    def view(self, job: Job, full: bool = False) -> api.JobView:
+        name, queue = job.name_on(self._catalog.name), job.request.queue
+        view = api.JobView(name, job.spec.name, job.origin.user, queue, self.letter(job), self.comment(job))
+        if outcome := job.outcome:
+            view.cause, view.exit_status = outcome.cause, outcome.exit_status
+        if job.run:
+            used = outcome or self._picture.held_by_node(job)
+            view.cput = round(used.cput) if used else 0
+        if full:
+            view.detail = self._detail(job, name)
+        return view
+
+    def reason(self, job: Job) -> Reason:
+        picture = self._picture
+        if job.id in picture.undecided:
+            down = [name for name, active in picture.services.items() if not active]
+            return ServiceDown(down[0] if down else "planner or the negotiator")
+        if own := own_obstacle(picture.state.jobs[job.id], picture.now):
+            return own
+        key = job.origin.user, job.spec.project, id(job.request)
+        if key not in self._reasons:
+            active = picture.services["negotiator"]
+            self._reasons[key] = shared_obstacle(picture.state, job) if active else ServiceDown("negotiator")
+        return self._reasons[key]
+
+    def comment(self, job: Job) -> str:
+        began = job.members.began if job.members else job.run.started if job.run else 0
+        if not began:
+            return f"Job never ran: it {_ending(job, job.outcome)}" if job.outcome else self._waiting(job)
+        when = time.strftime("%a %b %d at %H:%M", time.localtime(began))
+        text = f"Job Array Began at {when}" if job.members else f"Job run at {when} on {self._where(job)}"
+        if job.outcome:
+            return f"{text} and {_ending(job, job.outcome)}"
+        if job.members and job.members.waiting:
+            return f"{text}; {len(job.members.waiting)} wait. {self._waiting(job)}"
+        if job.run and job.run.stop:
+            text += f" and is being stopped for {job.run.stop.by}"
+        if job.run and not self._picture.state.nodes[job.run.slots[0].node].up:
+            text += "; its node is not answering"
+        return text
+
+    def _waiting(self, job: Job) -> str:
+        reason = self.reason(job)
+        if id(reason) not in self._words:
+            self._words[id(reason)] = reason, in_words(reason, self._catalog)
+        return self._words[id(reason)][1]
+
+    def _slots(self, job: Job, most: int | None = None) -> list[api.SlotView]:
+        chunks = job.request.chunks
+        return [
+            api.SlotView(slot.node, slot.count, resource_list(self._catalog.resources, chunks[slot.chunk].needs))
+            for slot in (job.run.slots[:most] if job.run else ())
+        ]
+
+    def _where(self, job: Job) -> str:
+        chunks = (
+            ":".join([slot.node, *(f"{name}={value}" for name, value in slot.resources.items())])
+            for slot in self._slots(job, _CHUNKS_IN_COMMENT + 1)
+            for _ in range(slot.count)
+        )
+        shown = [f"({chunk})" for chunk in islice(chunks, _CHUNKS_IN_COMMENT + 1)]
+        return "+".join(shown[:_CHUNKS_IN_COMMENT]) + "+..." * (len(shown) > _CHUNKS_IN_COMMENT)
+
+    def _detail(self, job: Job, name: str) -> api.JobDetail:
+        spec, origin = job.spec, job.origin
+        depend: dict[str, list[str]] = {}
+        for dependency in spec.depend:
+            other = self._picture.job(dependency.job)
+            shown = other.name_on(self._catalog.name) if other else format_id(dependency.job, self._catalog.name)
+            depend.setdefault(dependency.kind, []).append(shown)
+        detail = api.JobDetail(
+            host=origin.host,
+            workdir=origin.workdir,
+            submitted=origin.time,
+            modified=job.modified,
+            resources=job.request.totals,
+            resource_list=resource_list(self._catalog.resources, job.request.totals),
+            stdout=output_path(spec, origin.workdir, name, "o"),
+            stderr=output_path(spec, origin.workdir, name, "e"),
+            holds=job.holds + "s" * (bool(job.unmet) and "s" not in job.holds),
+            attempts=job.attempts,
+            depend=",".join(":".join([kind, *ids]) for kind, ids in depend.items()),
+            slots=self._slots(job),
+            **{field: getattr(spec, field) for field in _AS_IN_SPEC},
+        )
+        if job.run:
+            detail.started = job.run.started
+            held = None if job.outcome else self._picture.held_by_node(job)
+            detail.walltime = int(job.outcome.walltime if job.outcome else max(self._picture.now - job.run.started, 0))
+            detail.mem = job.outcome.mem if job.outcome else held.mem if held else 0
+            detail.session = held.session if held else 0
+        if (members := job.members) and spec.array:
+            waiting, running = len(members.waiting), len(members.running)
+            ranges = (
+                format_indices(part.ranges[:1000]) + ",..." * (len(part.ranges) > 1000)
+                for part in (members.every, members.waiting)
+            )
+            detail.started = members.began
+            detail.array = api.ArrayView(
+                next(ranges),
+                next(ranges),
+                spec.array.max_running,
+                waiting,
+                running,
+                len(members.every) - waiting - running,
+            )
+        if self._manager or origin.user == self._viewer:
+            detail.command = list(spec.command)
+            detail.variables = msgspec.json.decode(job.environment.data)
+            detail.remarks = spec.remarks or {}
+        return detail
+
+
+_AS_IN_SPEC = (
+    *("join", "keep", "priority", "rerunnable", "umask", "remove", "shell"),
+    *("group", "account", "project", "directory", "start_after"),
+)
+
+
+def _ending(job: Job, outcome: Outcome) -> str:
+    match outcome.cause:
+        case "exit" | "members" if outcome.succeeded:
+            return "finished"
+        case "exit":
+            return f"failed with exit status {outcome.exit_status}"
+        case "signal":
+            return f"failed: it was killed by {outcome.detail}"
+        case "walltime":
+            return f"exceeded resource walltime ({format_duration(job.request.walltime or 0)})"
+        case "deleted":
+            return f"terminated by {outcome.detail}" if outcome.exit_status else f"was deleted by {outcome.detail}"
+        case "dependency":
+            return f"depended on {outcome.detail}, which can no longer be met"
+        case "not_started":
+            return f"failed to start: {outcome.detail}"
+        case "members" | "lost" | "stopped":
+            return f"failed: {outcome.detail}"
+
+
+def cpus_by_node(job: Job) -> Counter[str]:
+    cpus: Counter[str] = Counter()
+    for slot in job.run.slots if job.run else ():
+        cpus[slot.node] += slot.count * job.request.chunks[slot.chunk].needs.get("ncpus", 0)
+    return cpus
+
+
+def node_view(picture: Picture, node: Node) -> api.NodeView:
+    catalog = picture.state.catalog
+    busy = "job-exclusive" if node.exclusive else "job-busy" if node.jobs and node.free.get("ncpus", 0) <= 0 else ""
+    states = ["down" * (not node.up), "offline" * (node.offline or bool(node.fault)), busy]
+    used = {
+        name: node.used(name)
+        for name, resource in catalog.resources.items()
+        if resource.consumable and resource.scope == "chunk"
+    }
+    return api.NodeView(
+        node.name,
+        ",".join(filter(None, states)) or "free",
+        node.fault or node.comment,
+        node.changed,
+        node.resources,
+        used,
+        resource_list(catalog.resources, node.resources),
+        resource_list(catalog.resources, used),
+        {job.name_on(catalog.name): cpus_by_node(job)[node.name] for job in node.jobs.values()},
+    )
+
+
+def status_view(picture: Picture) -> api.Status:
+    catalog = picture.state.catalog
+    states: dict[str, Counter[str]] = {name: Counter() for name in catalog.queues}
+    assigned: dict[str, Counter[str]] = {name: Counter() for name in catalog.queues}
+    for job in picture.jobs_from(1, finished=False):
+        states.setdefault(job.request.queue, Counter())[job.letter(picture.now)] += 1
+    for job in picture.state.running.values():
+        assigned.setdefault(job.request.queue, Counter()).update(job.request.usage)
+    queues = []
+    for name, queue in catalog.queues.items():
+        del assigned[name]["jobs"]
+        tables = {
+            "resources_max": resource_list(catalog.resources, queue.max),
+            "resources_min": resource_list(catalog.resources, queue.min),
+            "resources_default": resource_list(catalog.resources, queue.default),
+            "default_chunk": resource_list(catalog.resources, queue.default_chunk),
+            "resources_assigned": resource_list(catalog.resources, assigned[name]),
+        }
+        queues.append(
+            api.QueueView(name, queue.enabled, queue.started, queue.route_to, queue.users, states[name], tables)
+        )
+    return api.Status(catalog.name, catalog.default_queue, catalog.version, picture.services, queues)

@@ -1,0 +1,111 @@
+"""Commits commands to ADMITTED in groups, numbering their jobs, and follows what becomes of them."""
+
+import asyncio
+import time
+from collections import deque
+
+from msgspec.structs import replace
+
+from batchbus import limits, subjects
+from batchbus.api import Problem
+from batchbus.bus import Bus
+from batchbus.events import Command, Decision, Submitted, Verdict
+from batchbus.refusal import Code, Refused
+from batchbus.state import State
+from batchbus.streams import Batch, Stream
+from batchbus_router.ledger import Key, Ledger, Receipt
+
+_BATCH_JOBS = 5000
+_VERDICT_SECONDS = 5
+
+
+class Recorder:
+    def __init__(self, bus: Bus) -> None:
+        self.state = State()
+        self.ledger = Ledger()
+        self.admitted: Stream[Command] = Stream(bus, subjects.ADMITTED, Command, self._on_admitted)
+        self.decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided)
+        self._queue: deque[Command] = deque()
+        self._work = asyncio.Event()
+        self._stored: dict[Key, asyncio.Event] = {}
+        self._judged: dict[Key, asyncio.Event] = {}
+        self._applied = 0  # How much of ADMITTED the state reflects.
+        self._progress = asyncio.Event()
+
+    async def catch_up(self) -> None:
+        await asyncio.gather(self.admitted.catch_up(), self.decided.catch_up())
+
+    async def drain(self) -> None:
+        """Returns once the state reflects every command so far."""
+        await self.catch_up()
+        position = self.admitted.position
+        try:
+            async with asyncio.timeout(_VERDICT_SECONDS):
+                while self._applied < position:
+                    self._progress.clear()
+                    await self._progress.wait()
+        except TimeoutError:
+            raise Refused(Code.UNAVAILABLE, "the planner or the negotiator is down or behind") from None
+
+    async def store(self, command: Command) -> Receipt:
+        """Returns once the command, or an earlier one with its key, is on disk."""
+        key = command.origin.user, command.origin.key
+        if key not in self.ledger.receipts:
+            if key not in self._stored:
+                self._stored[key] = asyncio.Event()
+                self._queue.append(command)
+                self._work.set()
+            await self._stored[key].wait()
+        return self.ledger.receipts[key]
+
+    async def verdict(self, command: Command) -> list[Problem]:
+        receipt = await self.store(command)
+        if receipt.count:
+            raise Refused(Code.KEY_REUSED, "this key was used for another request", "give each request its own")
+        if receipt.refusals is None:
+            try:
+                async with asyncio.timeout(_VERDICT_SECONDS):
+                    await self._judged.setdefault((command.origin.user, command.origin.key), asyncio.Event()).wait()
+            except TimeoutError:
+                cause = "the request is stored, not yet applied: the planner or the negotiator is down or behind"
+                raise Refused(Code.PENDING, cause, "it takes effect once they are back") from None
+        return receipt.refusals or []
+
+    async def commit(self) -> None:
+        """A batch is whatever gathered while the last append was in flight."""
+        while True:
+            await self._work.wait()
+            self._work.clear()
+            while commands := self._next_batch():
+                if not await self.admitted.append(Batch(time.time(), commands)):
+                    self._queue.extendleft(reversed(commands))
+
+    def _next_batch(self) -> list[Command]:
+        commands: list[Command] = []
+        last, size = self.ledger.last_id, 0
+        while self._queue and last - self.ledger.last_id < _BATCH_JOBS and size < limits.MIB:
+            command = self._queue.popleft()
+            if (command.origin.user, command.origin.key) not in self._stored:
+                continue  # Another router stored it.
+            if isinstance(command, Submitted):
+                command = replace(command, first=last + 1)
+                last += len(command.bundle.entries)
+                size += sum(map(len, command.bundle.blobs))
+            commands.append(command)
+        return commands
+
+    def _on_admitted(self, batch: Batch[Command]) -> None:
+        for command in batch.events:
+            self.ledger.admitted(command)
+            if stored := self._stored.pop((command.origin.user, command.origin.key), None):
+                stored.set()
+
+    def _on_decided(self, batch: Batch[Decision]) -> None:
+        for event in batch.events:
+            self.state.apply(event, batch.time)
+            if type(event) is Verdict:
+                self.ledger.decided(event, batch.time)
+                if judged := self._judged.pop((event.user, event.key), None):
+                    judged.set()
+        self._applied = batch.admitted
+        self._progress.set()
