@@ -1,0 +1,1 @@
+"""batchbus up: a whole cluster on one machine."""

@@ -1,0 +1,28 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.cluster import Cluster
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    """For tests that break nothing and leave no job behind."""
+    with Cluster(tmp_path_factory.mktemp("shared"), nodes=("n1:ncpus=8:mem=64gb", "n2:ncpus=8:mem=64gb")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster, tmp_path):
+    shared_cluster.work = tmp_path
+    return shared_cluster
+
+
+@pytest.fixture
+def own_cluster(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        yield cluster
