@@ -141,7 +141,7 @@ class Spawner:
             "PBS_TASKNUM": "1",
             # Scripts from Torque, and from sites with variables of their own, size themselves by these.
             "PBS_NCPUS": str(request.usage.get("ncpus", 0)),
-            "PBS_NP": str(sum(chunk.count * chunk.layout.get("mpiprocs", 1) for chunk in request.chunks)),
+            "PBS_NP": str(request.processes),
             "PBS_NUM_NODES": str(len({slot.node for slot in job.launch.slots})),
             "PBS_NUM_PPN": str(first.layout.get("mpiprocs", 1)),
         }

@@ -113,7 +113,7 @@ def _job(job: Job, views: JobViews, now: float) -> Data:
         "wall": request.walltime or 0,
         "numnodes": 1 if request.place.arrangement == "pack" else sum(chunk.count for chunk in request.chunks),
         "totalcores": request.usage.get("ncpus", 0),
-        "totaltasks": sum(chunk.count * chunk.layout.get("mpiprocs", 1) for chunk in request.chunks),
+        "totaltasks": request.processes,
         "totalgpus": request.usage.get("ngpus", 0),
         "userprio": spec.priority,
         "reason": "None",

@@ -32,7 +32,8 @@ class JobViews:
     def letter(self, job: Job) -> str:
         # PBS calls a finished member "expired" until its whole array has finished.
         expired = job.index != WHOLE and job.outcome and job.id in self._picture.state.jobs
-        return "X" if expired else job.letter(self._picture.now)
+        letter = "X" if expired else job.letter(self._picture.now)
+        return "H" if letter == "Q" and not self._catalog.runs_jobs(job.request.queue) else letter
 
     def view(self, job: Job, full: bool = False) -> api.JobView:
         name, queue = job.name_on(self._catalog.name), job.request.queue

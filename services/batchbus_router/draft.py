@@ -76,7 +76,7 @@ def build(asked: dict[str, str], queue: Queue, catalog: Catalog) -> Draft:
         else:
             job_wide[name] = resource.parse(text)
     _check_one_form(forms, flat, place_text, asked)
-    draft = Draft([flat], Place("pack"), job_wide, set(texts))
+    draft = Draft([flat], Place("pack"), job_wide, {name for name, text in asked.items() if text})
     if not forms and not flat.values and not flat.avoids and "select" in queue.default:
         forms = {"select": str(queue.default["select"])}
     for name, value in queue.default.items():
@@ -99,6 +99,11 @@ def fill_chunks(draft: Draft, queue: Queue) -> None:
         for name, value in ({"ncpus": 1} | queue.default_chunk).items():
             if name not in piece.avoids:
                 piece.values.setdefault(name, value)
+    # As in PBS, a job has at least one cpu: its script runs in its first chunk.
+    if not any(piece.values["ncpus"] for piece in draft.pieces):
+        first = draft.pieces[0]
+        rest = [replace(first, count=first.count - 1)] * (first.count > 1)
+        draft.pieces[:1] = [Piece(1, first.values | {"ncpus": 1}, first.avoids), *rest]
 
 
 def _fill_job_wide(draft: Draft, queue: Queue, resources: Resources) -> None:

@@ -104,6 +104,7 @@ class Routing:
                 need, most = (resources[name].format(value) for value in (chunk.needs[name], allocation.maximum[name]))
                 cause = f"a chunk asks for {name}={need}, and the most for one chunk is {most}"
                 raise Refused(Code.OVER_LIMIT, cause, "ask for less, or for more chunks").concerning(name)
+        limits.check("the job", request.processes, limits.MPI_PROCESSES, "MPI processes")
         rounded = normalise_request(request, allocation)
         for name, total in rounded.totals.items():
             if isinstance(total, int) and total > limits.LARGEST_NUMBER:

@@ -69,6 +69,9 @@ class Catalog(Struct, frozen=True):
     quotas: list[Quota] = []
     source: str = ""  # The site file, as its author wrote it.
 
+    def runs_jobs(self, queue: str) -> bool:
+        return queue in self.queues and not self.queues[queue].route_to
+
     def find_queue(self, destination: str) -> Queue:
         """The queue named as queue, queue@server or @server."""
         name, _, server = destination.partition("@")

@@ -205,4 +205,5 @@ def parse_start_time(text: str, now: float) -> int:
                     return int(moment.timestamp())
         except ValueError:
             pass
-    raise _bad(f"-a: {quoted(text)} is not a time", "write [[[[CC]YY]MM]DD]hhmm[.SS], like 1730 or 203501021730")
+    fix = "write [[[[CC]YY]MM]DD]hhmm[.SS], like 1730 or 203501021730"
+    raise _bad(f"-a: {quoted(text)} is not a time", fix).concerning("start_after")

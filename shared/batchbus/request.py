@@ -64,6 +64,11 @@ class Request(Struct, frozen=True, omit_defaults=True, dict=True, weakref=True):
         return dict(sorted((self.resources | totals).items()))
 
     @cached_property
+    def processes(self) -> int:
+        """The lines of its node file."""
+        return sum(chunk.count * chunk.layout.get("mpiprocs", 1) for chunk in self.chunks)
+
+    @cached_property
     def walltime(self) -> int | None:
         """The time that the job is given. Nothing is booked ahead, so one that can shrink to fit gets its longest."""
         limit = self.resources.get("walltime", self.resources.get("max_walltime"))

@@ -102,6 +102,7 @@ def _built_in(type_: Type, flags: str, names: str) -> dict[str, Resource]:
     }
 
 
+# OpenPBS's resources and ngpus. Its table's last row, "|unknown|", stands for any other name: we refuse those.
 _TABLE: tuple[tuple[Type, str, str], ...] = (
     ("long", "chunk consumable node", "ncpus ngpus naccelerators"),
     ("size", "chunk consumable node", "mem vmem hbmem accelerator_memory"),

@@ -101,10 +101,7 @@ class Submitter:
             exported = self._exported() if "export" in options else {}
             job["variables"] = exported | job_variables(options.get("variables", {}), os.environ)
         if isinstance(options.get("start_after"), str):
-            try:
-                job["start_after"] = parse_start_time(options["start_after"], time.time())
-            except Refused as refused:
-                raise refused.concerning("start_after") from None
+            job["start_after"] = parse_start_time(options["start_after"], time.time())
         if "directory" in options:
             job["directory"] = self._path(options["directory"], self.workdir)
             if not os.path.isdir(job["directory"]):

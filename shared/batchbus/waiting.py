@@ -97,10 +97,9 @@ def own_obstacle(job: Job, now: float) -> JobReason | None:
 def limit_obstacle(state: State, job: Job) -> LimitReason | None:
     """What keeps every job of the same owner, project and request from starting, wherever there is room."""
     request = job.request
-    queue = state.catalog.queues.get(request.queue)
-    if queue is None or queue.route_to:
+    if not state.catalog.runs_jobs(request.queue):
         return QueueGone(request.queue)
-    if not queue.started:
+    if not state.catalog.queues[request.queue].started:
         return QueueStopped(request.queue)
     for account in state.quotas.accounts(job):
         if name := account.lacks(request.usage):

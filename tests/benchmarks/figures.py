@@ -1,0 +1,24 @@
+"""A benchmark's results, and the timing of them."""
+
+import time
+from dataclasses import dataclass
+
+
+@dataclass
+class Row:
+    what: str
+    value: float
+    unit: str
+    ratio: float | None = None
+    against: str = ""
+
+    def __str__(self):
+        value = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
+        compared = f"{self.ratio:.2f}x {self.against}" if self.ratio is not None else ""
+        return f"{self.what:64}{value:>12} {self.unit:8}{compared}".rstrip()
+
+
+def seconds(work):
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started

@@ -1,0 +1,153 @@
+"""The services' cores wired together with no I/O, on a clock that the test moves."""
+
+import itertools
+from collections import Counter
+
+import msgspec
+
+from batchbus import api, events
+from batchbus.ids import parse_id
+from batchbus.jobs import Origin, Outcome
+from batchbus.lookup import job_to_change
+from batchbus.options import parse_options
+from batchbus.orders import Holding, Orders, Report
+from batchbus.state import State
+from batchbus_agent.declaration import declare
+from batchbus_aggregator.pages import job_page
+from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.views import JobViews
+from batchbus_negotiator.core import Negotiator
+from batchbus_negotiator.decisions import Decisions
+from batchbus_negotiator.dispatch import attempt_of, first_node
+from batchbus_planner.normalising import normalise_command
+from batchbus_router.admission import Admission
+from batchbus_router.alteration import admit_change
+from batchbus_router.routing import Routing
+from batchbus_router.site import compile_site
+
+
+class Pipeline:
+    """`state` is an aggregator's, folded from the negotiator's events as they would be stored."""
+
+    def __init__(self, site="", nodes=("n1:ncpus=8:mem=64gb",)):
+        self.now = 1_800_000_000.0
+        self.picture = Picture(State(history=True), services={"planner": True, "negotiator": True})
+        self.state = self.picture.state
+        self.log = []
+        self.orders = []
+        self.nodes = {}
+        self._keys = itertools.count()
+        self.negotiator = Negotiator(Decisions(), self.now)
+        self.apply(site)
+        for node in nodes:
+            self.join(node)
+
+    def round(self, commands=(), reports=()):
+        planned = [normalise_command(command, self.state.catalog.allocation) for command in commands]
+        made = self.negotiator.round(self.now, _stored(planned, events.Command), reports)
+        while self.negotiator.busy:
+            made += self.negotiator.round(self.now)
+        for event in _stored(made, events.Decision):
+            self.state.apply(event, self.now)
+            self.log.append((self.now, event))
+        sent = self.negotiator.dispatch.take(len(self.log))
+        self.orders = [(node, msgspec.msgpack.decode(data, type=Orders)) for node, data in sent]
+        self.picture.now = self.now
+        check_invariants(self.state)
+        for event in made:
+            if isinstance(event, events.Verdict) and event.refusals:
+                raise event.refusals[0].refused()
+
+    def fail_over(self):
+        decisions = Decisions()
+        for time, event in self.log:
+            decisions.state.apply(event, time)
+        self.negotiator = Negotiator(decisions, self.now)
+        self.round()
+
+    def origin(self, user):
+        return Origin(user, str(next(self._keys)), self.now, user == "root", "login1", "/work")
+
+    def apply(self, site):
+        self.round([events.ApplySite(self.origin("root"), compile_site(site))])
+        self.routing = Routing(self.state.catalog)
+
+    def join(self, text, incarnation="journal boot", holding=None):
+        name, declared = declare(text)
+        self.nodes[name] = text, incarnation
+        if holding is None:
+            here = [job for job in self.state.running.values() if first_node(job) == name]
+            holding = [Holding(attempt_of(job), job.run.version) for job in here]
+        self.round(reports=[(name, Report(incarnation, holding=holding, declared=declared))])
+
+    def advance(self, seconds, silent=()):
+        self.now += seconds
+        for name, (text, incarnation) in self.nodes.items():
+            if name not in silent:
+                self.join(text, incarnation)
+        self.round()
+
+    def admission(self, jobs, origin, environment=None):
+        submit = api.Submit(jobs=jobs, environment=environment or {})
+        return Admission(self.routing, self.state, origin, submit, self.state.last_id)
+
+    def submit(self, jobs, user="alice"):
+        origin, first = self.origin(user), self.state.last_id + 1
+        bundle, notes = self.admission(jobs, origin).bundle()
+        self.notes = [note.message for note in notes]
+        self.round([events.Submitted(origin, first, bundle, self.state.catalog.version, b"")])
+        return list(range(first, first + len(jobs)))
+
+    def qsub(self, *words, user="alice", script="true", **fields):
+        job = msgspec.convert(parse_options(list(words))[0] | {"script": script} | fields, api.JobRequest)
+        return self.submit([job], user)[0]
+
+    def qalter(self, number, *words, user="alice"):
+        origin, changes = self.origin(user), msgspec.convert(parse_options(list(words))[0], api.Options)
+        job = job_to_change(self.state, number, origin)
+        self.round([admit_change(self.routing, self.state, origin, job, changes, [])])
+
+    def control(self, action, job_id, user="alice", **fields):
+        number, members = parse_id(str(job_id), self.state.catalog.name)
+        target = events.Target(number, members and [(part.start, part.stop, part.step) for part in members])
+        self.round([events.Control(self.origin(user), action, [target], **({"holds": "u"} | fields))])
+
+    def end(self, number, index=-1, status=0, cause="exit"):
+        job = self.state.running[number, index]
+        node = first_node(job)
+        self.round(reports=[(node, Report(self.nodes[node][1], [(attempt_of(job), Outcome(cause, status))]))])
+
+    def page(self, user="alice", **query):
+        page = job_page(self.picture, api.JobQuery(**query), JobViews(self.picture, user))
+        return msgspec.json.decode(msgspec.json.encode(page), type=api.JobPage)
+
+    def job(self, job_id):
+        return self.page(ids=[str(job_id)], finished=True, full=True).jobs[0]
+
+    def totals(self, number):
+        return self.job(number).detail.resources
+
+    def where(self, number):
+        return [slot.node for slot in self.job(number).detail.slots for _ in range(slot.count)]
+
+    @property
+    def running(self):
+        return sorted(number if index < 0 else (number, index) for number, index in self.state.running)
+
+
+def _stored(items, kind):
+    return msgspec.msgpack.decode(msgspec.msgpack.encode(items), type=list[kind])
+
+
+def check_invariants(state):
+    """Worked out afresh from the running jobs."""
+    used = {name: Counter() for name in state.nodes}
+    for job in state.running.values():
+        assert sum(slot.count for slot in job.run.slots) == job.request.totals["nodect"]
+        for slot in job.run.slots:
+            needs = job.request.chunks[slot.chunk].needs
+            used[slot.node].update({name: amount * slot.count for name, amount in needs.items()})
+            assert not job.request.place.exclusive or len(state.nodes[slot.node].jobs) == 1
+    for name, node in state.nodes.items():
+        for resource in node.free.keys() | used[name].keys():
+            assert node.used(resource) == used[name][resource] <= node.capacity.get(resource, 0)

@@ -1,0 +1,78 @@
+"""The keeper's core, with real processes."""
+
+import pytest
+from msgspec.structs import replace
+
+from batchbus import JobRequest
+from batchbus.orders import Orders
+from batchbus_agent.attempts import Attempts
+from batchbus_agent.files import Files
+from batchbus_agent.journal import Journal
+from tests.cluster import ME, until
+from tests.pipeline import Pipeline
+
+
+@pytest.fixture
+def marks(tmp_path):
+    (tmp_path / "marks").touch()
+    return tmp_path / "marks"
+
+
+def keeper(folder, boot="first"):
+    journal = Journal(str(folder), boot)
+    return Attempts(journal, Files(str(folder))), journal.incarnation
+
+
+def orders_for(incarnation, marks, user=ME):
+    site = Pipeline()
+    site.submit(
+        [JobRequest(command=["sh", "-c", f"echo ran >> {marks}"], stdout="/dev/null", stderr="/dev/null")], user
+    )
+    return replace(site.orders[0][1], incarnation=incarnation)
+
+
+def results(attempts):
+    until(lambda: attempts.reap() or not attempts.live)
+    return [outcome for _, outcome in attempts.heartbeat().results]
+
+
+def test_a_repeated_order_runs_once_even_across_a_restart_and_after_its_result_is_forgotten(tmp_path, marks):
+    attempts, incarnation = keeper(tmp_path)
+    orders = orders_for(incarnation, marks)
+    attempts.obey(orders)
+    attempts.obey(orders)
+    assert [outcome.exit_status for outcome in results(attempts)] == [0]
+    attempts, _ = keeper(tmp_path)
+    attempts.obey(orders)
+    assert len(results(attempts)) == 1
+    attempts.obey(Orders(incarnation, orders.position + 1, "test", forget=[orders.launches[0].attempt]))
+    attempts, _ = keeper(tmp_path)
+    attempts.obey(orders)
+    assert (results(attempts), marks.read_text()) == ([], "ran\n")
+
+
+def test_a_reboot_keeps_results_and_voids_earlier_orders(tmp_path, marks):
+    attempts, before = keeper(tmp_path)
+    orders = orders_for(before, marks)
+    attempts.obey(orders)
+    results(attempts)
+    with open(tmp_path / "journal", "ab") as journal:
+        journal.write(b'\n{"type":"Record","attem')
+    attempts, after = keeper(tmp_path, "second")
+    launch = orders.launches[0]
+    attempts.obey(replace(orders, launches=[replace(launch, attempt=replace(launch.attempt, job=2))]))
+    assert after != before and len(results(attempts)) == 1 and marks.read_text() == "ran\n"
+
+
+def test_a_job_that_was_deleted_before_its_order_arrived_never_starts(tmp_path, marks):
+    attempts, incarnation = keeper(tmp_path)
+    orders = orders_for(incarnation, marks)
+    launch = orders.launches[0]
+    attempts.obey(replace(orders, launches=[replace(launch, terms=replace(launch.terms, version=1, stop=True))]))
+    assert ([outcome.cause for outcome in results(attempts)], marks.read_text()) == (["stopped"], "")
+
+
+def test_another_users_job_is_not_run_with_this_users_rights(tmp_path, marks):
+    attempts, incarnation = keeper(tmp_path)
+    attempts.obey(orders_for(incarnation, marks, "somebody"))
+    assert ([outcome.cause for outcome in results(attempts)], marks.read_text()) == (["not_started"], "")

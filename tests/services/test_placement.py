@@ -1,0 +1,86 @@
+import pytest
+
+from tests.pipeline import Pipeline
+
+SITE = """
+[resources.fabric]
+type = "string"
+scope = "chunk"
+[resources.caps]
+type = "string_array"
+scope = "chunk"
+[resources.fast]
+type = "boolean"
+scope = "chunk"
+[resources.gpu_mem]
+type = "size"
+scope = "chunk"
+[resources.licence]
+type = "long"
+consumable = true
+available = 3
+"""
+NODES = (
+    "a:ncpus=4:mem=8gb:fabric=x",
+    "b:ncpus=8:mem=8gb:fabric=y:fast:caps=sm80,sm90",
+    "c:ncpus=8:mem=32gb:fabric=y:ngpus=2:gpu_mem=40gb",
+)
+
+
+@pytest.mark.parametrize(
+    ("resources", "nodes"),
+    [
+        ("select=3:ncpus=4", "abb"),
+        ("select=2:ncpus=4,place=pack", "bb"),
+        ("select=3:ncpus=1,place=scatter", "abc"),
+        ("select=2:ncpus=4,place=scatter:group=fabric", "bc"),
+        ("select=1:mem=9gb", "c"),
+        ("select=1:ngpus=1", "c"),
+        ("select=1:gpu_mem=24gb", "c"),
+        ("select=1:vmem=1pb", "a"),
+        ("select=1:fast=true", "b"),
+        ("select=1:fast=false:ncpus=8", "c"),
+        ("select=1:fabric=^x:host=^b", "c"),
+        ('select=1:caps="sm70,sm90"', "b"),
+        ("select=1:host=C.example.org", "c"),
+        ("nodes=c+1:fast", "cb"),
+        ("select=1:ncpus=1+1:host=a:ncpus=4+1:ngpus=1,place=scatter", "bac"),
+        ("select=1:ncpus=4+2:ncpus=8", "abc"),
+    ],
+)
+def test_chunks_go_where_they_fit(resources, nodes):
+    site = Pipeline(SITE, NODES)
+    assert "".join(site.where(site.qsub("-l", resources))) == nodes
+
+
+def test_an_exclusive_job_neither_joins_others_nor_is_joined():
+    site = Pipeline(SITE, NODES)
+    jobs = [site.qsub("-l", resources) for resources in ("ncpus=1", "select=1,place=excl", "ncpus=4")]
+    assert [site.where(job) for job in jobs] == [["a"], ["b"], ["c"]]
+
+
+def test_a_licence_is_shared_by_the_whole_site():
+    site = Pipeline(SITE, NODES)
+    first, second = site.qsub("-l", "licence=2"), site.qsub("-l", "licence=2")
+    assert "licence (it needs 2, and 1 of 3 are free)" in site.job(second).comment
+    site.end(first)
+    assert site.running == [second]
+
+
+@pytest.mark.parametrize(
+    ("resources", "cause"),
+    [
+        ("ncpus=200", "ncpus (it needs 200 on a node, and 3 nodes have at most 8)"),
+        ("select=6:ncpus=4", "room for 5 of its 6 chunks"),
+        ("select=4,place=scatter", "Not enough nodes available (room for 3 of its 4 chunks)"),
+        ("select=3:ncpus=4,place=pack", "ncpus (it needs 12 on a node"),
+        ("select=1:fabric=z", "no node has fabric=z"),
+        ("licence=4", "it needs 4, and 3 of 3 are free"),
+    ],
+)
+def test_a_job_that_can_never_fit_says_so_at_submit_and_blocks_nobody(resources, cause):
+    site = Pipeline(SITE, NODES)
+    job = site.qsub("-l", resources)
+    assert site.notes == [site.job(job).comment]
+    assert site.notes[0].startswith("Can Never Run") and cause in site.notes[0]
+    assert [site.qsub()] == site.running

@@ -1,0 +1,198 @@
+"""The streams and the public subjects, on a real server."""
+
+import asyncio
+import json
+import os
+import re
+import socket
+import ssl
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import nats
+import pytest
+import pytest_asyncio
+from msgspec.structs import replace
+
+from batchbus import JobRequest, limits, subjects
+from batchbus.bucket import read_catalog
+from batchbus.bus import Bus, NoReply
+from batchbus.folder import SocketAddress
+from batchbus.streams import Batch, BrokenStream, Stream, create_stream
+from batchbus_cli.launcher.server_binary import find_server
+from tests.cluster import ME, ROOT, until
+
+
+@asynccontextmanager
+async def connected(credential):
+    bus = Bus(credential, quiet=True)
+    await bus.connect()
+    try:
+        yield bus
+    finally:
+        await bus.close()
+
+
+@pytest_asyncio.fixture
+async def bare(cluster, tmp_path):
+    """A server of its own with no permissions and tiny messages, and a stream on it."""
+    config = json.loads((cluster.folder / "nats.conf").read_text())
+    config |= {"listen": "127.0.0.1:-1", "ports_file_dir": str(tmp_path), "max_payload": 4096, "authorization": {}}
+    config["jetstream"]["store_dir"] = str(tmp_path)
+    (tmp_path / "nats.conf").write_text(json.dumps(config))
+    with subprocess.Popen([find_server(), "-c", tmp_path / "nats.conf"], stderr=subprocess.DEVNULL) as server:
+        try:
+            ports = json.loads(until(lambda: "".join(path.read_text() for path in tmp_path.glob("*.ports"))))
+            async with connected(replace(cluster.credential("router"), servers=ports["nats"])) as bus:
+                await create_stream(bus, "S", deny_delete=False)
+                yield bus
+        finally:
+            server.kill()
+
+
+async def read_all(bus):
+    events = []
+    stream = Stream(bus, "S", str, lambda batch: events.extend(batch.events))
+    async with asyncio.TaskGroup() as group:
+        following = group.create_task(stream.follow())
+        await stream.catch_up()
+        following.cancel()
+    return events
+
+
+async def test_of_two_writers_at_one_position_only_one_gets_in(bare):
+    writers = [Stream(bare, "S", str, lambda batch: None) for _ in range(2)]
+    following = [asyncio.create_task(writer.follow()) for writer in writers]
+    stored = await asyncio.gather(
+        *(writer.append(Batch(0, [name])) for writer, name in zip(writers, "ab", strict=True))
+    )
+    assert sorted(stored) == [False, True] and await read_all(bare) == ["ab"[stored.index(True)]]
+    for task in following:
+        task.cancel()
+
+
+async def test_a_batch_larger_than_a_message_is_whole_or_absent(bare):
+    writer = Stream(bare, "S", str, lambda batch: None)
+    assert await writer.append(Batch(0, ["a" * 20_000]))
+    cut_short = asyncio.create_task(writer.append(Batch(0, ["b" * 2_000_000])))
+    await writer.reach(writer.position + 2)
+    cut_short.cancel()
+    following = asyncio.create_task(writer.follow())
+    while not await writer.append(Batch(0, ["c"])):
+        pass
+    following.cancel()
+    assert await read_all(bare) == ["a" * 20_000, "c"]
+
+
+async def test_a_hole_stops_the_reader(bare):
+    writer = Stream(bare, "S", str, lambda batch: None)
+    for name in "abc":
+        await writer.append(Batch(0, [name]))
+    await bare.jetstream("$JS.API.STREAM.MSG.DELETE.S", b'{"seq": 2}')
+    with pytest.raises(BrokenStream, match="has a hole: 3 follows 1"):
+        await Stream(bare, "S", str, lambda batch: None).follow()
+
+
+async def test_submits_that_arrive_together_share_an_append(cluster):
+    async with connected(cluster.credential("router")) as bus, cluster.client() as client:
+        before = await bus.jetstream("$JS.API.STREAM.INFO.ADMITTED")
+        ids = await asyncio.gather(*(client.submit(JobRequest(script="", hold=True)) for _ in range(200)))
+        after = await bus.jetstream("$JS.API.STREAM.INFO.ADMITTED")
+        await client.delete(*ids)
+    assert after["state"]["last_seq"] - before["state"]["last_seq"] < 100
+
+
+async def test_the_catalog_is_in_the_bucket(cluster):
+    async with connected(cluster.credential("planner")) as bus:
+        catalog = await read_catalog(bus, 1)
+    assert (catalog.name, len(catalog.resources), catalog.resources["mem"].type) == ("test", 50, "size")
+
+
+def test_the_server_syncs_every_write_listens_on_loopback_and_demands_tls(cluster):
+    assert json.loads((cluster.folder / "nats.conf").read_text())["jetstream"]["sync_interval"] == "always"
+    (listening,) = [c.laddr for c in cluster.process("nats-server").net_connections() if c.status == "LISTEN"]
+    assert listening.ip == "127.0.0.1"
+    with socket.create_connection(listening) as connection:
+        info = json.loads(connection.makefile().readline().removeprefix("INFO"))
+    assert info["tls_required"] and info["auth_required"]
+    secrets = [
+        cluster.folder,
+        cluster.folder / "nats.conf",
+        cluster.folder / "gate.sock",
+        *cluster.folder.glob("credentials/router*"),
+    ]
+    assert [path for path in secrets if path.stat().st_mode & 0o077] == []
+
+
+MALFORMED = [
+    b"{",
+    b"[]",
+    b"\xff\xfe",
+    b'{"jobs": 3}',
+    b'{"nosuch": 1}',
+    b'{"ids": ["\xff"]}',
+    b"[" * 100_000,
+    b" " * (limits.REQUEST_BYTES + 1),
+]
+
+
+@pytest.mark.parametrize("verb", [*subjects.ROUTER_VERBS, *subjects.AGGREGATOR_VERBS])
+async def test_a_malformed_message_gets_an_answer_that_names_the_cause(cluster, verb):
+    async with connected(cluster.credential(f"user-{ME}")) as bus:
+        for message in MALFORMED:
+            error = json.loads(await bus.request(subjects.api(subjects.token(ME), verb), message, 30))["error"]
+            assert error["code"] in ("bad_message", "too_large") and error["message"]
+
+
+def test_the_gate_answers_any_line(cluster):
+    with socket.socket(socket.AF_UNIX) as connection, SocketAddress(str(cluster.folder / "gate.sock")) as address:
+        connection.connect(address)
+        file = connection.makefile("rwb")
+        for line, code in [
+            (b"", "bad_message"),
+            (b"\xff {}", "bad_message"),
+            (b"jobs " + b"x" * (9 << 20), "too_large"),
+            (b"jobs", None),
+        ]:
+            file.write(line + b"\n")
+            file.flush()
+            assert json.loads(file.readline()).get("error", {}).get("code") == code
+
+
+async def test_a_broken_header_or_reply_subject_does_not_deafen_a_service(cluster):
+    credential, subject = cluster.credential(f"user-{ME}"), subjects.api(subjects.token(ME), "check")
+    tls = ssl.create_default_context(cadata=credential.ca)
+    raw = await nats.connect(credential.servers, user=credential.user, password=credential.password, tls=tls)
+    await raw._send_command(b"PUB %b %b.\xff 0\r\n\r\n" % (subject.encode(), credential.inbox.encode()))
+    await raw._send_command(b"HPUB %b 2 2\r\nxx\r\n" % subject.encode())
+    await raw.flush()
+    await raw.close()
+    async with cluster.client(timeout=0) as client:
+        assert (await client.preview(JobRequest(script=""))).queue == "workq"
+
+
+async def test_a_user_speaks_only_as_themselves_and_is_answered_only_in_their_own_inbox(cluster):
+    before = cluster.run("qselect", "-x").stdout
+    message = b'{"jobs": [{"command": ["true"]}]}'
+    async with connected(cluster.credential(f"user-{ME}")) as bus:
+        await bus.publish(subjects.api(subjects.token(ME), "submit"), message, reply=subjects.user_inbox("bob") + ".x")
+        for subject in (subjects.api("bob", "submit"), subjects.stream("ADMITTED"), "$JS.API.STREAM.INFO.DECIDED"):
+            with pytest.raises(NoReply):
+                await bus.request(subject, message, 0.2)
+            until_denied = f'permissions violation for publish to "{subject.lower()}"'
+            while until_denied not in bus.last_error:
+                await asyncio.sleep(0.01)
+    until(lambda: any("not in the sender's inbox" in line["event"] for line in cluster.log("router")))
+    assert cluster.run("qselect", "-x").stdout == before
+
+
+@pytest.mark.parametrize("heading", ["With nats-py and json", "With batchbus.Client"])
+def test_the_examples_in_the_docs_submit_a_job_and_hear_that_it_finished(cluster, heading):
+    section = (ROOT / "docs/api.md").read_text().partition(f"## {heading}\n")[2]
+    example = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
+    assert "batchbus" in heading or ("import batchbus" not in example and "from batchbus" not in example)
+    credential = os.fspath(cluster.folder / f"credentials/user-{ME}.json")
+    printed = cluster.run(sys.executable, "-c", example, credential).stdout
+    assert re.fullmatch(r"\d+\.test finished with exit status 0\n", printed)
+    assert (cluster.work / "hello.out").read_text().endswith(f"hello from {printed.split()[0]}\n")
