@@ -18,6 +18,7 @@ lint: .venv/dev.stamp
 	$(BIN)/lint-imports
 
 bench: .venv/run.stamp
+	$(BIN)/python -m compileall -q shared services
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 
 lock: .venv/dev.stamp
@@ -29,6 +30,7 @@ lock: .venv/dev.stamp
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) --require-hashes --no-deps -r requirements/run.txt
 	$(PIP) --no-deps --no-build-isolation --editable .
+	$(BIN)/python -m compileall -q shared services
 	touch $@
 
 .venv/dev.stamp: requirements/dev.txt .venv/run.stamp
