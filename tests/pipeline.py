@@ -1,7 +1,7 @@
 """The services' cores wired together with no I/O, on a clock that the test moves."""
 
 import itertools
-from collections import Counter
+from collections import Counter, deque
 
 import msgspec
 
@@ -11,13 +11,14 @@ from batchbus.jobs import Origin, Outcome
 from batchbus.lookup import job_to_change
 from batchbus.options import parse_options
 from batchbus.orders import Holding, Orders, Report
+from batchbus.scheduling.decisions import Decisions
 from batchbus.state import State
 from batchbus_agent.declaration import declare
+from batchbus_aggregator.explaining import explain
 from batchbus_aggregator.pages import job_page
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews
 from batchbus_negotiator.core import Negotiator
-from batchbus_negotiator.decisions import Decisions
 from batchbus_negotiator.dispatch import attempt_of, first_node
 from batchbus_planner.normalising import normalise_command
 from batchbus_router.admission import Admission
@@ -48,7 +49,7 @@ class Pipeline:
         while self.negotiator.busy:
             made += self.negotiator.round(self.now)
         for event in _stored(made, events.Decision):
-            self.state.apply(event, self.now)
+            self.picture.apply(event, self.now)
             self.log.append((self.now, event))
         sent = self.negotiator.dispatch.take(len(self.log))
         self.orders = [(node, msgspec.msgpack.decode(data, type=Orders)) for node, data in sent]
@@ -68,8 +69,8 @@ class Pipeline:
     def origin(self, user):
         return Origin(user, str(next(self._keys)), self.now, user == "root", "login1", "/work")
 
-    def apply(self, site):
-        self.round([events.ApplySite(self.origin("root"), compile_site(site))])
+    def apply(self, site, condor_config=None):
+        self.round([events.ApplySite(self.origin("root"), compile_site(site, condor_config))])
         self.routing = Routing(self.state.catalog)
 
     def join(self, text, incarnation="journal boot", holding=None):
@@ -85,6 +86,7 @@ class Pipeline:
         for name, (text, incarnation) in self.nodes.items():
             if name not in silent:
                 self.join(text, incarnation)
+        self.negotiator.check_silence(self.now)
         self.round()
 
     def admission(self, jobs, origin, environment=None):
@@ -123,6 +125,11 @@ class Pipeline:
 
     def job(self, job_id):
         return self.page(ids=[str(job_id)], finished=True, full=True).jobs[0]
+
+    def explain(self, job_id):
+        explanation, steps = explain(self.picture, str(job_id))
+        deque(steps, 0)
+        return explanation
 
     def totals(self, number):
         return self.job(number).detail.resources

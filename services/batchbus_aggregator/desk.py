@@ -2,15 +2,18 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Iterator
 from itertools import islice
 
 from batchbus import api, limits
+from batchbus.catalog import Catalog
 from batchbus.endpoint import Handler
 from batchbus.ids import WHOLE
 from batchbus.jobs import Job
 from batchbus.refusal import Code, Refused
 from batchbus.runtime import Managers
+from batchbus_aggregator.explaining import explain
 from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.lml import raw_lml
 from batchbus_aggregator.pages import job_page, node_page
@@ -18,6 +21,7 @@ from batchbus_aggregator.picture import Picture, member_of
 from batchbus_aggregator.views import JobViews, status_view
 
 _MOST_FAILURES_LISTED = 100
+_ESTIMATE_SECONDS = 5
 _SNAPSHOT_SECONDS = 60
 _MOST_SNAPSHOTS = 8
 # A character is at most four bytes, escaped or not.
@@ -30,11 +34,13 @@ class Desk:
         self._managers = Managers()
         self._own_lml = f"lml.{secrets.token_hex(8)}"
         self._snapshots: dict[str, str] = {}
+        self._looking_ahead = asyncio.Semaphore(4)  # Each has a copy of the state.
 
     def handlers(self) -> dict[str, Handler]:
         return {
             "jobs": (api.JobQuery, self._jobs),
             "wait": (api.Wait, self._wait),
+            "explain": (api.Explain, self._explain),
             "nodes": (api.NodeQuery, self._nodes),
             "status": (api.Message, self._status),
             "site": (api.SiteQuery, self._site),
@@ -58,8 +64,21 @@ class Desk:
         version = picture.state.catalog.version if query.version is None else query.version
         if not 0 <= version <= len(picture.sites):
             raise Refused(Code.BAD_VALUE, f"the site has no version {version}", f"the latest is {len(picture.sites)}")
-        source = picture.sites[version - 1][1] if version else ""
-        return api.SiteView(version, source, [entry for entry, _ in picture.sites[-1000:]])
+        catalog = picture.sites[version - 1][1] if version else Catalog()
+        return api.SiteView(
+            version, catalog.source, catalog.condor_config, [entry for entry, _ in picture.sites[-1000:]]
+        )
+
+    async def _explain(self, user: str, query: api.Explain) -> api.Explanation:
+        """Looking ahead can take seconds, so it is done a step at a time, between other reads."""
+        async with self._looking_ahead:
+            explanation, steps = explain(await self._follower.current(), query.id)
+            deadline = time.monotonic() + _ESTIMATE_SECONDS
+            for _ in steps:
+                if time.monotonic() > deadline:
+                    break
+                await asyncio.sleep(0)
+        return explanation
 
     async def _wait(self, user: str, wait: api.Wait) -> api.Waited:
         picture = await self._follower.current()

@@ -9,10 +9,9 @@ import msgspec
 from msgspec import Raw, Struct
 
 from batchbus import subjects
-from batchbus.api import SiteVersion
 from batchbus.bus import Bus, Message
 from batchbus.calculator import normalise_request
-from batchbus.events import CatalogChanged, Command, Decision, Submitted
+from batchbus.events import Command, Decision, Submitted
 from batchbus.jobs import Job
 from batchbus.orders import Report
 from batchbus.runtime import first_of, is_active
@@ -105,9 +104,7 @@ class Follower:
     def _on_decided(self, batch: Batch[Decision]) -> None:
         picture = self.picture
         for event in batch.events:
-            picture.state.apply(event, batch.time)
-            if type(event) is CatalogChanged:
-                picture.sites.append((SiteVersion(event.catalog.version, batch.time, event.by), event.catalog.source))
+            picture.apply(event, batch.time)
         self._applied = batch.admitted
         while self._undecided and self._undecided[0].position <= self._applied:
             self._undecided.popleft()

@@ -27,6 +27,9 @@ _REASONS: dict[type, str] = {
     waiting.QueueGone: "PartitionInactive",
     waiting.QueueStopped: "PartitionDown",
     waiting.OverQuota: "QOSResourceLimit",
+    waiting.SiteRequirements: "QOSResourceLimit",
+    waiting.NoMatch: "BadConstraints",
+    waiting.BehindHold: "Priority",
     waiting.PoolShort: "Licenses",
     waiting.NoNodes: "NodeDown",
     waiting.NodesAway: "ReqNodeNotAvail",
@@ -132,7 +135,7 @@ def _job(job: Job, views: JobViews, now: float) -> Data:
         status, detail = "COMPLETED", "JOB_OUTERR_READY" if outcome.succeeded else state.upper()
     elif job.run:
         state, status, detail = "Running", "RUNNING", "QUEUED_ACTIVE"
-        data["endtime"] = _date(job.run.started + request.walltime) if request.walltime else "Unknown"
+        data["endtime"] = _date(job.run.end) if job.run.walltime else "Unknown"
     else:
         state, status = "Pending", "SUBMITTED"
         detail = "USER_ON_HOLD" if job.holds == "u" else "SYSTEM_ON_HOLD" if job.holds or job.unmet else "QUEUED_ACTIVE"

@@ -5,13 +5,16 @@ from itertools import chain
 
 from msgspec import Struct, field
 
-from batchbus.api import SiteVersion
+from batchbus import events
+from batchbus.api import Happening, SiteVersion
+from batchbus.catalog import Catalog
 from batchbus.ids import WHOLE, parse_id
 from batchbus.indices import Indices
-from batchbus.jobs import Job
+from batchbus.jobs import Job, JobKey
 from batchbus.lookup import unknown_job
 from batchbus.orders import Attempt, Holding
 from batchbus.state import Fate, State
+from batchbus_aggregator.happenings import Notable, happenings_of
 
 
 class Picture(Struct):
@@ -20,7 +23,18 @@ class Picture(Struct):
     undecided: dict[int, Job] = {}  # Acknowledged, and not yet in DECIDED.
     usage: dict[str, dict[Attempt, Holding]] = {}  # From each node's last heartbeat.
     services: dict[str, bool] = field(default_factory=lambda: {"planner": False, "negotiator": False})
-    sites: list[tuple[SiteVersion, str]] = []
+    sites: list[tuple[SiteVersion, Catalog]] = []
+    # What happened to a job besides its submission, its last start and its end, which its record has.
+    happenings: dict[JobKey, list[Happening]] = {}
+
+    def apply(self, event: events.Decision, time: float) -> None:
+        if isinstance(event, events.CatalogChanged):
+            self.sites.append((SiteVersion(event.catalog.version, time, event.by), event.catalog))
+        elif isinstance(event, Notable):
+            key = event.job, getattr(event, "index", WHOLE)
+            job = self.state.running.get(key) or self.state.jobs[event.job]
+            self.happenings.setdefault(key, []).extend(happenings_of(event, job, time))
+        self.state.apply(event, time)
 
     @property
     def last_id(self) -> int:

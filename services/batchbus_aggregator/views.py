@@ -57,17 +57,19 @@ class JobViews:
         key = job.origin.user, job.spec.project, id(job.request)
         if key not in self._reasons:
             active = picture.services["negotiator"]
-            self._reasons[key] = shared_obstacle(picture.state, job) if active else ServiceDown("negotiator")
+            self._reasons[key] = (
+                shared_obstacle(picture.state, job, picture.now) if active else ServiceDown("negotiator")
+            )
         return self._reasons[key]
 
     def comment(self, job: Job) -> str:
         began = job.members.began if job.members else job.run.started if job.run else 0
         if not began:
-            return f"Job never ran: it {_ending(job, job.outcome)}" if job.outcome else self._waiting(job)
+            return f"Job never ran: it {ending(job, job.outcome)}" if job.outcome else self._waiting(job)
         when = time.strftime("%a %b %d at %H:%M", time.localtime(began))
         text = f"Job Array Began at {when}" if job.members else f"Job run at {when} on {self._where(job)}"
         if job.outcome:
-            return f"{text} and {_ending(job, job.outcome)}"
+            return f"{text} and {ending(job, job.outcome)}"
         if job.members and job.members.waiting:
             return f"{text}; {len(job.members.waiting)} wait. {self._waiting(job)}"
         if job.run and job.run.stop:
@@ -105,13 +107,16 @@ class JobViews:
             other = self._picture.job(dependency.job)
             shown = other.name_on(self._catalog.name) if other else format_id(dependency.job, self._catalog.name)
             depend.setdefault(dependency.kind, []).append(shown)
+        totals = job.request.totals
+        if job.run and job.run.walltime and "walltime" not in totals:
+            totals = totals | {"walltime": job.run.walltime}
         detail = api.JobDetail(
             host=origin.host,
             workdir=origin.workdir,
             submitted=origin.time,
             modified=job.modified,
-            resources=job.request.totals,
-            resource_list=resource_list(self._catalog.resources, job.request.totals),
+            resources=totals,
+            resource_list=resource_list(self._catalog.resources, totals),
             stdout=output_path(spec, origin.workdir, name, "o"),
             stderr=output_path(spec, origin.workdir, name, "e"),
             holds=job.holds + "s" * (bool(job.unmet) and "s" not in job.holds),
@@ -150,11 +155,11 @@ class JobViews:
 
 _AS_IN_SPEC = (
     *("join", "keep", "priority", "rerunnable", "umask", "remove", "shell"),
-    *("group", "account", "project", "directory", "start_after"),
+    *("group", "account", "project", "directory", "start_after", "requirements"),
 )
 
 
-def _ending(job: Job, outcome: Outcome) -> str:
+def ending(job: Job, outcome: Outcome) -> str:
     match outcome.cause:
         case "exit" | "members" if outcome.succeeded:
             return "finished"
@@ -163,7 +168,7 @@ def _ending(job: Job, outcome: Outcome) -> str:
         case "signal":
             return f"failed: it was killed by {outcome.detail}"
         case "walltime":
-            return f"exceeded resource walltime ({format_duration(job.request.walltime or 0)})"
+            return f"exceeded resource walltime ({format_duration((job.run and job.run.walltime) or 0)})"
         case "deleted":
             return f"terminated by {outcome.detail}" if outcome.exit_status else f"was deleted by {outcome.detail}"
         case "dependency":

@@ -19,8 +19,8 @@ from batchbus.resources import resource_list
 from batchbus.state import State
 from batchbus.submission import ORIGIN_VARIABLES, job_variables
 from batchbus.waiting import in_words, never_runs
-from batchbus_router.attributes import parse_array, plain, resource_texts, spec_fields
-from batchbus_router.routing import Routed, Routing
+from batchbus_router.attributes import charged_project, parse_array, plain, resource_texts, spec_fields
+from batchbus_router.routing import Ask, Routed, Routing
 from batchbus_router.rules import Facts
 
 _MOST_NOTES = 100
@@ -148,8 +148,8 @@ class Admission:
         spec = self._spec(job, notes)
         destination = job.queue or ""
         environment = self._environment(destination, job.variables)
-        asked = tuple(resource_texts(job).items()) if job.resources else ()
-        routed = routing.route(asked, destination, spec.exclusive, facts_of(routing, self._facts, spec, environment))
+        ask = Ask(tuple(resource_texts(job).items()) if job.resources else (), spec.exclusive, spec.requirements)
+        routed = routing.route(ask, destination, facts_of(routing, self._facts, spec, environment))
         check_combination(spec, routed)
         key = id(routed), spec.project
         if key not in self._never:
@@ -166,6 +166,8 @@ class Admission:
 
     def _spec(self, job: JobRequest, notes: list[str]) -> Spec:
         fields = spec_fields(job, self._origin.user, self._state, self._last_id, notes)
+        if self._routing.catalog.projects:
+            fields["project"] = charged_project(fields.get("project", ""), self._origin.user, self._routing.catalog)
         if job.command is not None:
             text = "".join(job.command)
             if not job.command or not job.command[0] or "\0" in text:

@@ -9,8 +9,8 @@ from batchbus.refusal import Code, Refused
 from batchbus.request import Request
 from batchbus.state import State
 from batchbus_router.admission import check_combination, facts_of
-from batchbus_router.attributes import check_max_running, resource_texts, spec_fields
-from batchbus_router.routing import Routing
+from batchbus_router.attributes import charged_project, check_max_running, resource_texts, spec_fields
+from batchbus_router.routing import Ask, Routing
 from batchbus_router.rules import Facts
 
 _WHILE_RUNNING = frozenset(("name", "priority", "rerunnable", "account", "remarks"))
@@ -27,6 +27,8 @@ def admit_change(
     fields = spec_fields(changes, job.origin.user, state, state.last_id, notes)
     if any(dependency.job >= job.id for dependency in fields.get("depend", ())):
         raise Refused(Code.BAD_OPTION, "a job can depend only on jobs that were submitted before it")
+    if "project" in fields:
+        fields["project"] = charged_project(fields["project"], job.origin.user, catalog)
     if "remarks" in fields:
         fields["remarks"] = (job.spec.remarks or {}) | fields["remarks"]
     if changes.max_running is not None:
@@ -43,7 +45,8 @@ def admit_change(
     basic = Facts("move" if moves else "alter", job.origin.user, origin.user, job.origin.host)
     facts = facts_of(routing, basic, spec, job.environment.data)
     destination = job.request.queue if changes.queue is None else changes.queue
-    routed = routing.route(tuple((asked | changed).items()), destination, spec.exclusive, facts)
+    ask = Ask(tuple((asked | changed).items()), spec.exclusive, spec.requirements)
+    routed = routing.route(ask, destination, facts)
     newly_named = routed.named - asked.keys() if changed.keys() & {"select", "nodes"} else set()
     routing.check_may_set(changed.keys() | newly_named, origin.manager)
     check_combination(spec, routed)
@@ -52,17 +55,17 @@ def admit_change(
         fixed = [name for name in changed if name not in catalog.resources or not catalog.resources[name].alterable]
         if fixed := fixed or sorted(fields.keys() - _WHILE_RUNNING):
             raise Refused(Code.RUNNING, f"Cannot modify attribute while job running: {fixed[0]}")
-        request = _with_new_limits(job.request, request, changed, origin.manager)
+        request = _with_new_limits(job.request, job.run.walltime, request, changed, origin.manager)
     return events.Alter(origin, job.id, job.revision, spec, request, catalog.version)
 
 
-def _with_new_limits(old: Request, new: Request, changed: dict[str, str], manager: bool) -> Request:
+def _with_new_limits(old: Request, given: int | None, new: Request, changed: dict[str, str], manager: bool) -> Request:
     """A running job keeps all that it holds."""
     resources = dict(old.resources)
     for name in changed:
         before, after = resources.pop(name, None), new.resources.get(name)
-        if name == "walltime":
-            before = old.walltime
+        if name in ("walltime", "max_walltime"):
+            before = given
         if not manager and isinstance(before, int) and not (isinstance(after, int) and after <= before):
             raise Refused(Code.NOT_ALLOWED, f"Unauthorized Request: only a manager can raise a running job's {name}")
         if after is not None:

@@ -6,11 +6,14 @@ from typing import Any, get_args
 
 from batchbus import limits
 from batchbus.api import Options
+from batchbus.catalog import Catalog
 from batchbus.ids import format_id, parse_id, parse_indices
 from batchbus.jobs import ArraySpec, Dependency, DependencyKind
+from batchbus.matching import NODE_NAMES, REQUEST_NAMES
 from batchbus.refusal import Code, Refused, did_you_mean, quoted
 from batchbus.state import State
 from batchbus.submission import without_host
+from batchbus_router.rules import checked_expression
 
 _KINDS: tuple[DependencyKind, ...] = get_args(DependencyKind)
 _NO_MAIL = "has no effect: batchbus sends no mail"
@@ -84,6 +87,7 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     "rerunnable": bool,
     "exclusive": bool,
     "start_after": _start_time,
+    "requirements": str.strip,
 }
 
 
@@ -95,6 +99,10 @@ def spec_fields(options: Options, owner: str, state: State, last_id: int, notes:
         for field, check in _CHECKS.items():
             if (value := getattr(options, field)) is not None:
                 fields[field] = check(value)
+        field = "requirements"
+        if fields.get(field):
+            known = NODE_NAMES | REQUEST_NAMES | {n for n, r in state.catalog.resources.items() if r.scope == "chunk"}
+            checked_expression(field, fields[field], known, "attribute of nodes", Code.BAD_VALUE)
         field = "depend"
         if options.depend is not None:
             fields[field] = parse_depend(options.depend, state, last_id)
@@ -149,6 +157,19 @@ def check_max_running(limit: int | None) -> int:
     if limit is not None and not 0 < limit <= limits.LARGEST_NUMBER:
         raise Refused(Code.BAD_OPTION, f"an array cannot run at most {limit} members at once", "use 1 or more")
     return limit or 0
+
+
+def charged_project(project: str, owner: str, catalog: Catalog) -> str:
+    """Saying nothing does not dodge a project's quota: the job goes to the first project that names its owner."""
+    if not catalog.projects:
+        return project
+    if not project:
+        return next((name for name, users in catalog.projects.items() if users and owner in users), "")
+    allowed = [name for name, users in catalog.projects.items() if users is None or owner in users]
+    if project not in allowed:
+        fix = f"use one of {', '.join(allowed[:20])}" if allowed else "leave out -P"
+        raise Refused(Code.NO_ACCESS, f"{owner} may not charge project {quoted(project)}", fix).concerning("project")
+    return project
 
 
 def resource_texts(options: Options) -> dict[str, str]:

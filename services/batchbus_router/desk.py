@@ -4,6 +4,7 @@ import hashlib
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar, get_args
 
@@ -59,13 +60,22 @@ class Desk:
             return events.Submitted(origin, 0, bundle, self._state.catalog.version, digest)
 
         admitted = await self._up_to_date(admit)
-        receipt = admitted if isinstance(admitted, Receipt) else await self._recorder.store(admitted)
+        receipt = admitted if isinstance(admitted, Receipt) else await self._store(admitted)
         if receipt.digest != digest:
             raise Refused(Code.KEY_REUSED, "this key was used for another request", "give each request its own")
         server, arrays = self._state.catalog.name, set(receipt.arrays)
         ids = [format_id(n, server, array=n in arrays) for n in range(receipt.first, receipt.first + receipt.count)]
         log.info("admitted", job=ids[0], jobs=len(ids), user=user)
         return api.Accepted(ids, notes)
+
+    async def _store(self, submitted: events.Submitted) -> Receipt:
+        try:
+            return await self._recorder.store(submitted)
+        except Refused:
+            # Jobs that were counted as waiting may be on their way to a start.
+            with suppress(Refused):
+                await self._recorder.drain()
+            return await self._recorder.store(submitted)
 
     async def _check(self, user: str, submit: api.Submit) -> api.Accepted:
         origin = self._origin(user, "", submit.host, submit.workdir)
@@ -114,7 +124,9 @@ class Desk:
 
     async def _apply(self, user: str, message: api.ApplySiteFile) -> api.Done:
         origin = await self._up_to_date(lambda: self._manager(user, message.key, "change the site"))
-        if refusals := await self._recorder.verdict(events.ApplySite(origin, compile_site(message.source))):
+        if refusals := await self._recorder.verdict(
+            events.ApplySite(origin, compile_site(message.source, message.condor_config))
+        ):
             raise refusals[0].refused()
         return api.Done([])
 

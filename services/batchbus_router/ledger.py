@@ -1,6 +1,6 @@
 """What ADMITTED has given out: job numbers, and the first answer to each recent request."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict, deque
 
 from msgspec import Struct
 
@@ -22,10 +22,17 @@ class Receipt(Struct, gc=False):
     refusals: list[Problem] | None = None
 
 
+def jobs_in(command: Submitted) -> int:
+    """With each member of an array counted."""
+    return sum(len(entry.spec.array.indices()) if entry.spec.array else 1 for entry in command.bundle.entries)
+
+
 class Ledger:
     def __init__(self) -> None:
         self.last_id = 0
         self.receipts: OrderedDict[Key, Receipt] = OrderedDict()
+        self._undecided: deque[tuple[int, str, int]] = deque()  # Each submit's last number, user and size.
+        self.undecided: Counter[str] = Counter()  # Each user's jobs that DECIDED has not reached.
 
     def admitted(self, command: Command) -> None:
         origin = command.origin
@@ -35,6 +42,13 @@ class Ledger:
             receipt.digest, receipt.first, receipt.count = command.digest, command.first, len(entries)
             receipt.arrays = tuple(number for number, entry in enumerate(entries, command.first) if entry.spec.array)
             self.last_id = command.first + len(entries) - 1
+            self._undecided.append((self.last_id, origin.user, size := jobs_in(command)))
+            self.undecided[origin.user] += size
+
+    def reached(self, last_decided: int) -> None:
+        while self._undecided and self._undecided[0][0] <= last_decided:
+            _, user, size = self._undecided.popleft()
+            self.undecided[user] -= size
 
     def decided(self, verdict: Verdict, time: float) -> None:
         self._receipt((verdict.user, verdict.key), time).refusals = verdict.refusals

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 
 from msgspec.structs import replace
 
@@ -13,7 +13,7 @@ from batchbus.events import Command, Decision, Submitted, Verdict
 from batchbus.refusal import Code, Refused
 from batchbus.state import State
 from batchbus.streams import Batch, Stream
-from batchbus_router.ledger import Key, Ledger, Receipt
+from batchbus_router.ledger import Key, Ledger, Receipt, jobs_in
 
 _BATCH_JOBS = 5000
 _VERDICT_SECONDS = 5
@@ -27,7 +27,7 @@ class Recorder:
         self.decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided)
         self._queue: deque[Command] = deque()
         self._work = asyncio.Event()
-        self._stored: dict[Key, asyncio.Event] = {}
+        self._stored: dict[Key, asyncio.Future[Refused | None]] = {}
         self._judged: dict[Key, asyncio.Event] = {}
         self._applied = 0  # How much of ADMITTED the state reflects.
         self._progress = asyncio.Event()
@@ -52,10 +52,11 @@ class Recorder:
         key = command.origin.user, command.origin.key
         if key not in self.ledger.receipts:
             if key not in self._stored:
-                self._stored[key] = asyncio.Event()
+                self._stored[key] = asyncio.get_running_loop().create_future()
                 self._queue.append(command)
                 self._work.set()
-            await self._stored[key].wait()
+            if refused := await self._stored[key]:
+                raise refused
         return self.ledger.receipts[key]
 
     async def verdict(self, command: Command) -> list[Problem]:
@@ -83,22 +84,43 @@ class Recorder:
     def _next_batch(self) -> list[Command]:
         commands: list[Command] = []
         last, size = self.ledger.last_id, 0
+        adding: Counter[str] = Counter()
         while self._queue and last - self.ledger.last_id < _BATCH_JOBS and size < limits.MIB:
             command = self._queue.popleft()
             if (command.origin.user, command.origin.key) not in self._stored:
                 continue  # Another router stored it.
             if isinstance(command, Submitted):
+                if refused := self._over_cap(command, adding):
+                    self._stored.pop((command.origin.user, command.origin.key)).set_result(refused)
+                    continue
                 command = replace(command, first=last + 1)
                 last += len(command.bundle.entries)
                 size += sum(map(len, command.bundle.blobs))
             commands.append(command)
         return commands
 
+    def _over_cap(self, command: Submitted, adding: Counter[str]) -> Refused | None:
+        """Checked here, behind the fence, so that racing routers cannot each let one more in."""
+        user = command.origin.user
+        quota = self.state.catalog.waiting_cap(user)
+        if quota is None or quota.waiting is None:
+            return None
+        self.ledger.reached(self.state.last_id)
+        waiting, size = (
+            self.state.shares.users[user].waiting + self.ledger.undecided[user] + adding[user],
+            jobs_in(command),
+        )
+        if waiting + size > quota.waiting:
+            cause = f'quota "{quota.name}" limits {user} to {quota.waiting} waiting jobs: {waiting} wait, and this adds {size}'
+            return Refused(Code.OVER_LIMIT, cause, "submit it when some have started")
+        adding[user] += size
+        return None
+
     def _on_admitted(self, batch: Batch[Command]) -> None:
         for command in batch.events:
             self.ledger.admitted(command)
             if stored := self._stored.pop((command.origin.user, command.origin.key), None):
-                stored.set()
+                stored.set_result(None)
 
     def _on_decided(self, batch: Batch[Decision]) -> None:
         for event in batch.events:
@@ -108,4 +130,5 @@ class Recorder:
                 if judged := self._judged.pop((event.user, event.key), None):
                     judged.set()
         self._applied = batch.admitted
+        self.ledger.reached(self.state.last_id)
         self._progress.set()

@@ -15,13 +15,20 @@ from batchbus.values import format_duration
 from batchbus_router.draft import Draft, build, check_walltimes
 from batchbus_router.rules import CompiledRule, Facts
 
-Asked = tuple[tuple[str, str], ...]
 _QUEUE_SAYS_NO = (Code.OVER_LIMIT, Code.QUEUE_DISABLED, Code.NO_ACCESS, Code.RULE)
 _MOST_QUEUES_TRIED = 1000
 # Of the resources that PBS keeps from users, these are not a manager's to set either.
 _DERIVED = frozenset(
     ("nodect", "nchunk", "cpupercent", "energy", "start_time", "exec_vnode", "nodemask", "pe_mask", "partition")
 )
+
+
+class Ask(Struct, frozen=True):
+    """All that a request is made from, besides its queue and the site's rules."""
+
+    resources: tuple[tuple[str, str], ...]
+    exclusive: bool = False
+    requirements: str = ""
 
 
 class Routed(Struct, frozen=True):
@@ -50,19 +57,11 @@ class Routing:
                 who = "batchbus" if name in _DERIVED else f"the site's {resource.settable_by}"
                 raise Refused(Code.READ_ONLY, f"{name} is set by {who}", "leave it out").concerning(name)
 
-    def _route(self, asked: Asked, destination: str, exclusive: bool, facts: Facts) -> Routed:
-        limits.check("the resource list", sum(len(name) + len(text) for name, text in asked), limits.RESOURCE_BYTES)
-        return self._enter(self.catalog.find_queue(destination), dict(asked), exclusive, facts, (), [])
+    def _route(self, ask: Ask, destination: str, facts: Facts) -> Routed:
+        limits.check("the resource list", sum(len(name + text) for name, text in ask.resources), limits.RESOURCE_BYTES)
+        return self._enter(self.catalog.find_queue(destination), ask, facts, (), [])
 
-    def _enter(
-        self,
-        queue: Queue,
-        asked: dict[str, str],
-        exclusive: bool,
-        facts: Facts,
-        path: tuple[str, ...],
-        tried: list[str],
-    ) -> Routed:
+    def _enter(self, queue: Queue, ask: Ask, facts: Facts, path: tuple[str, ...], tried: list[str]) -> Routed:
         tried.append(queue.name)
         if queue.name in path or len(tried) > _MOST_QUEUES_TRIED:
             raise Refused(Code.RULE, f"the site routes this job in a circle: {' > '.join((*path, queue.name))}")
@@ -70,35 +69,35 @@ class Routing:
         # An alter keeps a job in the queue that it is already in.
         if facts.event != "alter" or len(path) > 1:
             _check_entry(queue, facts.owner)
-        draft = build(asked, queue, self.catalog)
-        draft.extend_place({"sharing": "excl"} if exclusive and not draft.place.exclusive else {})
+        draft = build(dict(ask.resources), queue, self.catalog)
+        draft.extend_place({"sharing": "excl"} if ask.exclusive and not draft.place.exclusive else {})
         fired: list[str] = []
         settled = False  # The first rule that names a queue decides it.
         for rule in () if queue.route_to else self._rules:
             did_fire, target = rule.run(draft, queue, facts)
             fired += [rule.rule.name] * did_fire
             if target and not settled and (other := self.catalog.find_queue(target)) is not queue:
-                routed = self._enter(other, asked, exclusive, facts, path, tried)
+                routed = self._enter(other, ask, facts, path, tried)
                 return replace(routed, rules=tuple(dict.fromkeys((rule.rule.name, *routed.rules))))
             settled = settled or bool(target)
-        request, rounded = self._checked(draft, queue, asked)
+        request, rounded = self._checked(draft, queue, ask)
         if not queue.route_to:
             return Routed(request, rounded, path, tuple(fired), draft.named)
         reasons = []
         for name in queue.route_to:
             try:
-                return self._enter(self.catalog.queues[name], asked, exclusive, facts, path, tried)
+                return self._enter(self.catalog.queues[name], ask, facts, path, tried)
             except Refused as refused:
                 if refused.code not in _QUEUE_SAYS_NO or len(queue.route_to) == 1:
                     raise
                 reasons.append(f"{name}: {refused.cause}"[:300])
         raise Refused(Code.OVER_LIMIT, f"no queue that {queue.name} routes to takes this job ({'; '.join(reasons)})")
 
-    def _checked(self, draft: Draft, queue: Queue, asked: dict[str, str]) -> tuple[Request, Request]:
+    def _checked(self, draft: Draft, queue: Queue, ask: Ask) -> tuple[Request, Request]:
         resources, allocation = self.catalog.resources, self.catalog.allocation
         check_walltimes(draft.resources)
         _cap_shrinking(draft, queue)
-        request = draft.request(queue.name, asked, resources)
+        request = replace(draft.request(queue.name, dict(ask.resources), resources), requirements=ask.requirements)
         for chunk in request.chunks:
             if name := above_maximum(chunk.needs, allocation):
                 need, most = (resources[name].format(value) for value in (chunk.needs[name], allocation.maximum[name]))

@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from batchbus.catalog import Catalog, Queue, Rule, Trigger
-from batchbus.classad import ERROR, FUNCTION_NAMES, UNDEFINED, Expression, ExpressionError, compile_expression, truth
+from batchbus.classad import ERROR, FUNCTION_NAMES, UNDEFINED, Expression, ExpressionError, truth
+from batchbus.matching import compiled
 from batchbus.refusal import Code, Refused, did_you_mean, quoted
 from batchbus.resources import Resource, find
 from batchbus.values import Value
@@ -36,6 +37,20 @@ class Facts(Struct, frozen=True):
 
 
 FACT_NAMES = frozenset((*Facts.__struct_fields__, "queue", "chunks", "count", "asked", "jobs"))
+
+
+def checked_expression(part: str, text: str, known: Set[str] | None, kind: str, code: Code) -> Expression:
+    """Refuses bad syntax, unknown functions, and names that are not `known`."""
+    try:
+        expression = compiled(text)
+    except ExpressionError as error:
+        raise Refused(code, f"{part}: {error}") from None
+    if known is not None and (name := min(expression.names - known, default=None)):
+        fix = did_you_mean(name, known) or f"""to mean the text, quote it: '"{name}"'"""
+        raise Refused(code, f"{part}: there is no {kind} {quoted(name)}", fix)
+    if name := min(expression.unknown_functions, default=None):
+        raise Refused(code, f"{part}: there is no function {name}", did_you_mean(name, FUNCTION_NAMES))
+    return expression
 
 
 class CompiledRule:
@@ -139,16 +154,8 @@ class CompiledRule:
         return Refused(Code.RULE, f'site rule "{self.rule.name}" gives {shown} for {part}', "a manager must mend it")
 
     def _compile(self, part: str, text: str) -> Expression:
-        try:
-            expression = compile_expression(text)
-        except ExpressionError as error:
-            raise Refused(Code.BAD_SITE, f"{part}: {error}") from None
         known = FACT_NAMES - {"jobs"} | self._resources.keys()
-        if name := min(expression.names - known, default=None):
-            fix = did_you_mean(name, known) or f"""to mean the text, quote it: '"{name}"'"""
-            raise Refused(Code.BAD_SITE, f"{part}: there is no resource or fact {quoted(name)}", fix)
-        if name := min(expression.unknown_functions, default=None):
-            raise Refused(Code.BAD_SITE, f"{part}: there is no function {name}", did_you_mean(name, FUNCTION_NAMES))
+        expression = checked_expression(part, text, known, "resource or fact", Code.BAD_SITE)
         self.names |= expression.names
         return expression
 

@@ -58,6 +58,7 @@ class Options(Message):
     priority: int | None = None
     rerunnable: bool | None = None
     exclusive: bool | None = None
+    requirements: Text | None = None
     start_after: int | None = None
     depend: str | None = None
     max_running: int | None = None
@@ -139,6 +140,7 @@ class ChangeNodes(Message):
 
 class ApplySiteFile(Message):
     source: str
+    condor_config: str | None = None
     key: Key = ""
 
 
@@ -198,6 +200,7 @@ class JobDetail(Struct, omit_defaults=True):
     project: str = ""
     directory: str = ""
     depend: str = ""
+    requirements: str = ""
     start_after: int = 0
     started: float = 0.0
     walltime: int = 0
@@ -247,6 +250,24 @@ class Waited(Struct):
     succeeded: int = 0
     failed: int = 0
     jobs: list[JobView] = []
+
+
+class Explain(Message):
+    id: str
+
+
+class Happening(Struct):
+    time: float
+    text: str
+
+
+class Explanation(Struct):
+    """`estimate` says in words when a waiting job should start, or why that cannot be told."""
+
+    job: JobView
+    history: list[Happening]
+    estimated_start: float | None = None
+    estimate: str = ""
 
 
 class NodeQuery(Message):
@@ -304,6 +325,7 @@ class SiteVersion(Struct):
 class SiteView(Struct):
     version: int
     source: str
+    condor_config: str | None
     history: list[SiteVersion]
 
 

@@ -10,6 +10,7 @@ from batchbus.resources import BUILT_IN, Resource
 from batchbus.values import Value
 
 Trigger = Literal["submit", "alter", "move"]
+Policy = Literal["fcfs", "easy", "default"]
 Per = Literal["user", "project", "queue", "site"]
 
 
@@ -55,6 +56,11 @@ class Quota(Struct, frozen=True, omit_defaults=True):
     users: list[str] | None = None
     projects: list[str] | None = None
     queues: list[str] | None = None
+    waiting: int | None = None
+
+    def applies(self, user: str, project: str, queue: str) -> bool:
+        filters = (self.users, user), (self.projects, project), (self.queues, queue)
+        return all(names is None or name in names for names, name in filters)
 
 
 class Catalog(Struct, frozen=True):
@@ -67,7 +73,16 @@ class Catalog(Struct, frozen=True):
     rules: list[Rule] = []
     allocation: Allocation = Allocation()
     quotas: list[Quota] = []
-    source: str = ""  # The site file, as its author wrote it.
+    projects: dict[str, list[str] | None] = {}  # Who may charge each. None is everyone.
+    policy: Policy = "default"
+    start_requirements: str = ""  # HTCondor's APPEND_REQUIREMENTS, with its macros expanded.
+    # The files, as their author wrote them.
+    source: str = ""
+    condor_config: str | None = None
+
+    def waiting_cap(self, user: str) -> Quota | None:
+        caps = (quota for quota in self.quotas if quota.waiting is not None)
+        return next((quota for quota in caps if quota.users is None or user in quota.users), None)
 
     def runs_jobs(self, queue: str) -> bool:
         return queue in self.queues and not self.queues[queue].route_to

@@ -8,7 +8,7 @@ from batchbus.api import Problem
 from batchbus.bundle import Bundle
 from batchbus.catalog import Catalog
 from batchbus.ids import WHOLE
-from batchbus.jobs import Origin, Outcome, Slot, Spec, Stop
+from batchbus.jobs import BackfillHold, Origin, Outcome, Slot, Spec, Stop
 from batchbus.request import Request
 from batchbus.values import Value
 
@@ -107,17 +107,24 @@ class Altered(Event):
     job: int
     spec: Spec
     request: Request
+    by: str
 
 
 class Held(Event):
     job: int
     holds: str
+    by: str
 
 
 class Started(Event):
     job: int
     slots: list[Slot]
     index: int = WHOLE
+    walltime: int | None = None
+
+
+class HoldMoved(Event):
+    hold: BackfillHold | None
 
 
 class Stopping(Event):
@@ -129,6 +136,7 @@ class Stopping(Event):
 class Signalled(Event):
     job: int
     signal: int
+    by: str
     index: int = WHOLE
 
 
@@ -162,6 +170,7 @@ Decision = (
     | Altered
     | Held
     | Started
+    | HoldMoved
     | Stopping
     | Signalled
     | Requeued

@@ -5,6 +5,7 @@ import re
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchbus.ids import WHOLE, format_id
 from batchbus.indices import Indices
@@ -14,6 +15,8 @@ DependencyKind = Literal["after", "afterok", "afternotok", "afterany"]
 Cause = Literal["exit", "signal", "walltime", "stopped", "deleted", "dependency", "not_started", "lost", "members"]
 JobKey = tuple[int, int]  # The job's number, and its index or WHOLE.
 INDEX_MARK = "^array_index^"
+# A job with no walltime is planned for as if it had this one.
+NO_LIMIT = 1e12
 
 
 class Origin(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -59,6 +62,7 @@ class Spec(Struct, frozen=True, omit_defaults=True, gc=False):
     priority: int = 0
     rerunnable: bool = True
     exclusive: bool = False
+    requirements: str = ""
     hold: bool = False
     start_after: int = 0
     array: ArraySpec | None = None
@@ -91,9 +95,22 @@ class Run(Struct, gc=False):
 
     slots: list[Slot]
     started: float
+    walltime: int | None  # What it was given, which is less than it asked for if it shrank to fit.
     version: int = 0
     stop: Stop | None = None
     signals: tuple[int, ...] = ()
+
+    @property
+    def end(self) -> float:
+        return self.started + (NO_LIMIT if self.walltime is None else self.walltime)
+
+
+class BackfillHold(Struct, frozen=True):
+    """Room that is kept for the next job in order, which starts by `start` if nothing else changes."""
+
+    job: int
+    start: float
+    slots: list[Slot]
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -144,16 +161,21 @@ class Job(Struct, eq=False, gc=False):
     def key(self) -> JobKey:
         return self.id, self.index
 
-    @property
-    def running(self) -> bool:
-        return self.run is not None and self.outcome is None
-
     def name_on(self, server: str) -> str:
         return format_id(self.id, server, self.index, self.members is not None)
 
     def member(self, index: int) -> "Job":
         """A new record for one of this array's members."""
         return Job(self.id, self.origin, self.spec, self.request, self.script, self.environment, self.modified, index)
+
+    def copy(self) -> "Job":
+        """With nothing shared that the fold changes in place, and no finished members."""
+        twin = replace(self, run=self.run and replace(self.run), unmet=self.unmet and set(self.unmet))
+        if members := self.members:
+            running = {index: member.copy() for index, member in members.running.items()}
+            waiting, attempts = Indices(members.waiting.ranges), dict(members.attempts)
+            twin.members = replace(members, waiting=waiting, running=running, finished={}, attempts=attempts)
+        return twin
 
     def letter(self, now: float) -> str:
         """PBS's job_state."""

@@ -95,6 +95,7 @@ _ATTRIBUTES: dict[str, tuple[str, Callable[[str], object]]] = {
     "depend": ("depend", _text),
     "group_list": ("group", _text),
     "max_run_subjobs": ("max_running", parse_integer),
+    "requirements": ("requirements", str),
     "umask": ("umask", _umask),
     "x": ("exclusive", _exclusive),
 }
@@ -177,6 +178,12 @@ def _entries(
     for letter, value in options:
         if letter != "W":
             yield f"-{letter}", _OPTIONS.get(letter), value
+            continue
+        name, _, text = value.partition("=")
+        if name.strip().lower() == "requirements":
+            # An expression has quotes and commas of its own.
+            text = text.strip()
+            yield "-W requirements", _ATTRIBUTES["requirements"], text[1:-1] if text[:1] == text[-1:] == "'" else text
             continue
         # A comma starts a new attribute only before name=, as depend has commas of its own.
         for item in re.split(r",\s*(?=\w+=)", unquote(value)):

@@ -63,7 +63,7 @@ def shortage(request: Request, nodes: Collection[Node], room: Room) -> Shortage:
     for node in nodes if packed else group:
         if selector := mismatch(chunk, node):
             selectors[selector] += 1
-        elif (has := room(node)) is None or (node.name in taken and _scattered(request)):
+        elif (has := room(node)) is None or (node.name in taken and request.place.scattered):
             lacking.setdefault("nodes", []).append(0)
         else:
             used = Counter() if packed else taken.get(node.name, Counter())
@@ -109,10 +109,6 @@ def _listed(value: Value) -> list[str]:
     return value if isinstance(value, list) else [str(value)]
 
 
-def _scattered(request: Request) -> bool:
-    return request.place.arrangement in ("scatter", "vscatter")
-
-
 def _groups(request: Request, nodes: Collection[Node]) -> Iterable[Collection[Node]]:
     """The sets of nodes that could each hold the whole job."""
     groups: Iterable[Collection[Node]] = (nodes,)
@@ -127,7 +123,7 @@ def _groups(request: Request, nodes: Collection[Node]) -> Iterable[Collection[No
     return groups
 
 
-def _fits(chunk: Chunk, node: Node, has: Mapping[str, int] | None, most: int) -> int:
+def fits(chunk: Chunk, node: Node, has: Mapping[str, int] | None, most: int) -> int:
     """How many of the chunk fit on the node, up to `most`."""
     if has is None:
         return 0
@@ -141,7 +137,7 @@ def _fits(chunk: Chunk, node: Node, has: Mapping[str, int] | None, most: int) ->
 
 def _fill(request: Request, nodes: Collection[Node], room: Room) -> tuple[list[Slot], int | None]:
     """First fit. Gives the slots found, and the number of the chunk that ran out of room, if one did."""
-    scattered = _scattered(request)
+    scattered = request.place.scattered
     slots: list[Slot] = []
     left: dict[Node, Mapping[str, int] | None] = {}
     for number, candidates in _order(request, nodes, room):
@@ -149,7 +145,7 @@ def _fill(request: Request, nodes: Collection[Node], room: Room) -> tuple[list[S
         remaining = chunk.count
         for node in candidates:
             has = left[node] if node in left else room(node)
-            if count := _fits(chunk, node, has, 1 if scattered else remaining):
+            if count := fits(chunk, node, has, 1 if scattered else remaining):
                 slots.append(Slot(node.name, number, count))
                 if len(request.chunks) > 1 and has is not None:
                     after = {name: amount - count * chunk.needs.get(name, 0) for name, amount in has.items()}
@@ -172,7 +168,7 @@ def _order(request: Request, nodes: Collection[Node], room: Room) -> Iterable[tu
     kinds = [repr((chunk.needs, chunk.wants, chunk.avoids)) for chunk in request.chunks]
     for kind, chunk in zip(kinds, request.chunks, strict=True):
         if kind not in choices:
-            choices[kind] = {node: count for node, has in rooms if (count := _fits(chunk, node, has, 1 << 20))}
+            choices[kind] = {node: count for node, has in rooms if (count := fits(chunk, node, has, 1 << 20))}
     demand = Counter(node for choice in choices.values() for node in choice)
     ranks = {kind: (len(choice), sum(choice.values())) for kind, choice in choices.items()}
     ordered = {kind: sorted(choice, key=demand.__getitem__) for kind, choice in choices.items()}

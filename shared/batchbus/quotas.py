@@ -44,8 +44,7 @@ class Quotas:
         holders = {"user": user, "project": project, "queue": queue, "site": ""}
         first: dict[str, Account] = {}
         for quota in self._quotas:
-            filters = (quota.users, user), (quota.projects, project), (quota.queues, queue)
-            if quota.per not in first and all(names is None or name in names for names, name in filters):
+            if quota.running and quota.per not in first and quota.applies(user, project, queue):
                 account = Account(quota, holders[quota.per], dict.fromkeys(quota.running, 0))
                 first[quota.per] = self._accounts.setdefault((quota.name, account.holder), account)
         return list(first.values())

@@ -1,5 +1,6 @@
 """What a job asks of the cluster, in typed values."""
 
+import math
 from collections import Counter
 from functools import cached_property
 from typing import Literal
@@ -35,6 +36,10 @@ class Place(Struct, frozen=True, omit_defaults=True):
     def exclusive(self) -> bool:
         return self.sharing.startswith("excl")
 
+    @property
+    def scattered(self) -> bool:
+        return self.arrangement.endswith("scatter")
+
 
 class Request(Struct, frozen=True, omit_defaults=True, dict=True, weakref=True):
     """Equal requests are one object in a service, so jobs that share one can be told by identity."""
@@ -45,6 +50,7 @@ class Request(Struct, frozen=True, omit_defaults=True, dict=True, weakref=True):
     resources: dict[str, Value] = {}  # Job-wide, with select and place as text.
     pooled: dict[str, int] = {}  # Job-wide, and used up from the site's pool.
     asked: dict[str, str] = {}  # What the user wrote. An alter or a move starts again from this.
+    requirements: str = ""  # A ClassAd expression that each of its nodes must meet.
 
     @cached_property
     def usage(self) -> dict[str, int]:
@@ -69,7 +75,37 @@ class Request(Struct, frozen=True, omit_defaults=True, dict=True, weakref=True):
         return sum(chunk.count * chunk.layout.get("mpiprocs", 1) for chunk in self.chunks)
 
     @cached_property
+    def all_need_cpus(self) -> bool:
+        return all(chunk.needs.get("ncpus") for chunk in self.chunks)
+
+    @cached_property
+    def shape(self) -> str:
+        """Equal for requests that fit in the same room, however long they run."""
+        return repr((self.chunks, self.place, self.pooled, self.requirements))
+
+    @cached_property
+    def verdicts(self) -> dict[str, tuple[object, bool]]:
+        """Remembers whether each node, as it was then declared, meets the requirements."""
+        return {}
+
+    @cached_property
     def walltime(self) -> int | None:
-        """The time that the job is given. Nothing is booked ahead, so one that can shrink to fit gets its longest."""
-        limit = self.resources.get("walltime", self.resources.get("max_walltime"))
-        return limit if isinstance(limit, int) else None
+        """The longest that the job may run."""
+        return self._seconds("walltime", "max_walltime")
+
+    @cached_property
+    def least_walltime(self) -> int | None:
+        """What the job may be shrunk to, if it may."""
+        return None if "walltime" in self.resources else self._seconds("min_walltime")
+
+    @cached_property
+    def shortest_walltime(self) -> float:
+        shortest = self._seconds("walltime", "min_walltime")
+        return math.inf if shortest is None else shortest
+
+    @cached_property
+    def expected_walltime(self) -> int | None:
+        return self._seconds("soft_walltime", "walltime", "max_walltime")
+
+    def _seconds(self, *names: str) -> int | None:
+        return next((value for name in names if isinstance(value := self.resources.get(name), int)), None)

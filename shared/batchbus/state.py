@@ -1,5 +1,6 @@
 """The cluster's state: a pure fold over DECIDED, the same in every service that follows it."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from enum import IntEnum
@@ -13,10 +14,11 @@ from batchbus import events
 from batchbus.catalog import Catalog
 from batchbus.ids import WHOLE
 from batchbus.indices import Indices
-from batchbus.jobs import Blob, Dependency, DependencyKind, Job, JobKey, Members, Outcome, Run
+from batchbus.jobs import BackfillHold, Blob, Dependency, DependencyKind, Job, JobKey, Members, Outcome, Run
 from batchbus.nodes import Node
 from batchbus.quotas import Quotas
 from batchbus.request import Request
+from batchbus.shares import Shares
 
 
 class Fate(IntEnum):
@@ -42,7 +44,10 @@ class State:
     def __init__(self, *, history: bool = False, on_change: Callable[[Job], None] = lambda job: None) -> None:
         self.catalog = Catalog()
         self.quotas = Quotas(self.catalog)
+        self.shares = Shares()
         self.nodes: dict[str, Node] = {}
+        self.open_nodes: dict[Node, None] = {}  # Those that are usable and have a free cpu.
+        self.hold: BackfillHold | None = None
         self.jobs: dict[int, Job] = {}
         self.finished: dict[int, Job] = {}
         self.running: dict[JobKey, Job] = {}
@@ -50,7 +55,7 @@ class State:
         self.pool_used: Counter[str] = Counter()
         self.time = 0.0
         self._history = history
-        self._on_change = on_change
+        self.on_change = on_change
         self._dependents: dict[int, set[Job]] = {}
         self._blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
         self._requests: WeakValueDictionary[bytes, Request] = WeakValueDictionary()
@@ -65,6 +70,7 @@ class State:
             events.Altered: self._altered,
             events.Held: self._held,
             events.Started: self._started,
+            events.HoldMoved: self._hold_moved,
             events.Stopping: self._stopping,
             events.Signalled: self._signalled,
             events.Requeued: self._requeued,
@@ -79,6 +85,26 @@ class State:
     def apply(self, event: events.Decision, time: float) -> None:
         self.time = time
         self._folds[type(event)](event)
+
+    def fork(self) -> "State":
+        """A copy of the live part, to try decisions on."""
+        fork = State()
+        fork.catalog, fork.hold, fork.time = self.catalog, self.hold, self.time
+        fork.fates, fork.pool_used, fork.shares = self.fates.copy(), self.pool_used.copy(), copy.deepcopy(self.shares)
+        fork.jobs = {number: job.copy() for number, job in self.jobs.items()}
+        for number, index in self.running:
+            job = fork.jobs[number]
+            fork.running[number, index] = job.members.running[index] if job.members else job
+        for name, node in self.nodes.items():
+            jobs = {key: fork.running[key] for key in node.jobs}
+            fork.nodes[name] = msgspec.structs.replace(node, free=dict(node.free), jobs=jobs)
+        fork.open_nodes = dict.fromkeys(fork.nodes[node.name] for node in self.open_nodes)
+        fork._dependents = {
+            number: {fork.jobs[job.id] for job in jobs if job.id in fork.jobs}
+            for number, jobs in self._dependents.items()
+        }
+        fork._count_quotas()
+        return fork
 
     def jobs_in(self, event: events.Submitted) -> Iterator[Job]:
         requests = [self._shared(request) for request in event.bundle.requests]
@@ -104,43 +130,69 @@ class State:
     def _touch(self, job: Job) -> None:
         job.revision += 1
         job.modified = self.time
-        self._on_change(job)
+        if self.hold and self.hold.job == job.id and job.index == WHOLE:
+            self.hold = None
+        self.on_change(job)
 
     def _submitted(self, event: events.Submitted) -> None:
         self.fates += bytes(len(event.bundle.entries))
+        tally = self.shares.users[event.origin.user]
         for job in self.jobs_in(event):
             self.jobs[job.id] = job
+            tally.waiting += len(job.members.every) if job.members else 1
             if job.spec.depend:
                 self._link(job)
-            self._on_change(job)
+            self.on_change(job)
 
     def _elected(self, event: events.Elected) -> None:
         for node in self.nodes.values():
             node.up = False
+        self.open_nodes.clear()
 
     def _catalog_changed(self, event: events.CatalogChanged) -> None:
+        for catalog, sign in ((self.catalog, -1), (event.catalog, 1)):
+            self.shares.add_capacity({name: resource.available for name, resource in catalog.resources.items()}, sign)
         self.catalog = event.catalog
-        self.quotas = Quotas(event.catalog)
+        self._count_quotas()
+
+    def _count_quotas(self) -> None:
+        self.quotas = Quotas(self.catalog)
         for job in self.running.values():
             self.quotas.charge(job, 1)
 
     def _node_up(self, event: events.NodeUp) -> None:
         node = self.nodes.setdefault(event.node, Node(event.node))
+        self.shares.add_capacity(node.capacity, -1)
         node.declare(event.resources)
+        self.shares.add_capacity(node.capacity, 1)
         node.incarnation, node.declared, node.fault = event.incarnation, event.declared, event.fault
         node.up, node.changed = True, self.time
+        self._index(node)
 
     def _node_down(self, event: events.NodeDown) -> None:
         node = self.nodes[event.node]
         node.up, node.changed = False, self.time
+        self._index(node)
 
     def _node_marked(self, event: events.NodeMarked) -> None:
         node = self.nodes[event.node]
         node.offline, node.comment, node.changed = event.offline, event.comment, self.time
+        self._index(node)
+
+    def _index(self, node: Node) -> None:
+        if node.free.get("ncpus", 0) > 0 and node.usable and not node.exclusive:
+            self.open_nodes[node] = None
+        else:
+            self.open_nodes.pop(node, None)
+
+    def _hold_moved(self, event: events.HoldMoved) -> None:
+        self.hold = event.hold
 
     def _altered(self, event: events.Altered) -> None:
         job = self.jobs[event.job]
         self._unlink(job)
+        if job.run and event.request.walltime != job.request.walltime:
+            job.run.walltime = event.request.walltime
         job.spec, job.request = event.spec, self._shared(event.request)
         if job.run:
             job.run.version += 1
@@ -160,9 +212,10 @@ class State:
             members.began = members.began or self.time
             job = members.running[event.index] = whole.member(event.index)
             job.attempts = members.attempts.pop(event.index, 0)
-            self._on_change(whole)
+            self.on_change(whole)
         job.attempts += 1
-        job.run = Run(event.slots, self.time)
+        job.run = Run(event.slots, self.time, event.walltime)
+        self.shares.users[job.origin.user].waiting -= 1
         self._occupy(job, job.run, 1)
         self._touch(job)
         if event.job in self._dependents and (members is None or members.began == self.time):
@@ -187,6 +240,7 @@ class State:
         assert job.run
         self._occupy(job, job.run, -1)
         job.run = None
+        self.shares.users[job.origin.user].waiting += 1
         whole = self.jobs[event.job]
         if members := whole.members:
             del members.running[event.index]
@@ -200,6 +254,8 @@ class State:
         job = members.running.pop(event.index) if members else whole
         if job.run:
             self._occupy(job, job.run, -1)
+        else:
+            self.shares.users[job.origin.user].waiting -= 1
         self._finish(job, event.outcome)
         if members:
             members.failed += not event.outcome.succeeded
@@ -212,16 +268,18 @@ class State:
         members = whole.members
         assert members
         members.dropped = event.outcome
+        before = len(members.waiting)
         if event.members is None:
             members.waiting = Indices(())
         for index in chain(*(range(*part) for part in event.members or ())):
             if index in members.waiting:
                 members.waiting.remove(index)
+        self.shares.users[whole.origin.user].waiting -= before - len(members.waiting)
         self._members_changed(whole, members)
 
     def _members_changed(self, whole: Job, members: Members) -> None:
         if members.waiting or members.running:
-            self._on_change(whole)
+            self.on_change(whole)
         elif members.dropped:
             # PBS's codes for an array: 1 if a member failed, 2 if one was deleted.
             self._finish(whole, msgspec.structs.replace(members.dropped, exit_status=2 if members.began else None))
@@ -256,9 +314,11 @@ class State:
             else:
                 node.jobs.pop(key, None)
             node.exclusive = sign > 0 and request.place.exclusive
+            self._index(node)
         for name, amount in request.pooled.items():
             self.pool_used[name] += sign * amount
         self.quotas.charge(job, sign)
+        self.shares.charge(job, sign, self.time)
         if sign > 0:
             self.running[key] = job
         else:
@@ -295,7 +355,7 @@ class State:
         dependencies = [Dependency(kind, number) for kind in _MET_BY]
         for job in sorted(dependents, key=lambda job: job.id):
             if sum(self._review(job, dependency) for dependency in dependencies):
-                self._on_change(job)
+                self.on_change(job)
 
 
 def _began(job: Job) -> bool:

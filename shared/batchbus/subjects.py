@@ -12,7 +12,7 @@ ROUTER_VERBS = (
     *("delete", "hold", "release", "signal", "rerun"),
     *("mark", "apply"),
 )
-AGGREGATOR_VERBS = ("jobs", "wait", "nodes", "status", "site", "lml")
+AGGREGATOR_VERBS = ("jobs", "wait", "explain", "nodes", "status", "site", "lml")
 
 
 def token(name: str) -> str:

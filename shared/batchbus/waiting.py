@@ -6,12 +6,15 @@ from msgspec import Struct
 
 from batchbus.catalog import Catalog
 from batchbus.ids import format_id
-from batchbus.jobs import Dependency, Job
+from batchbus.jobs import NO_LIMIT, BackfillHold, Dependency, Job
+from batchbus.matching import cores_in_use, matching, meeting_own, site_allows
 from batchbus.placement import Shortage, free_room, place, shortage, whole_room
 from batchbus.quotas import Account
+from batchbus.refusal import printable
 from batchbus.request import Request
 from batchbus.resources import format_value
 from batchbus.state import State
+from batchbus.timelines import Backfill, fit_now, pool_free
 from batchbus.values import Value
 
 
@@ -46,6 +49,21 @@ class OverQuota(Struct, frozen=True):
     need: int
 
 
+class SiteRequirements(Struct, frozen=True):
+    user: str
+    cores: int
+
+
+class NoMatch(Struct, frozen=True):
+    requirements: str
+
+
+class BehindHold(Struct, frozen=True):
+    """It fits now, but another job goes first."""
+
+    hold: BackfillHold
+
+
 class PoolShort(Struct, frozen=True):
     resource: str
     need: int
@@ -77,8 +95,9 @@ class Starting(Struct, frozen=True):
 
 
 JobReason = OnHold | Depends | NotBefore | ArrayFull
-LimitReason = QueueGone | QueueStopped | OverQuota | PoolShort
-Reason = JobReason | LimitReason | NoNodes | NodesAway | NoRoom | ServiceDown | Starting
+LimitReason = QueueGone | QueueStopped | OverQuota | SiteRequirements
+RoomReason = PoolShort | NoMatch | NoNodes | NodesAway | NoRoom | BehindHold
+Reason = JobReason | LimitReason | RoomReason | ServiceDown | Starting
 
 
 def own_obstacle(job: Job, now: float) -> JobReason | None:
@@ -104,7 +123,7 @@ def limit_obstacle(state: State, job: Job) -> LimitReason | None:
     for account in state.quotas.accounts(job):
         if name := account.lacks(request.usage):
             return OverQuota(account, name, request.usage[name])
-    return _pool_shortage(state, request, ever=False)
+    return None if site_allows(state, job) else SiteRequirements(job.origin.user, cores_in_use(state, job.origin.user))
 
 
 def never_runs(state: State, job: Job) -> Reason | None:
@@ -116,37 +135,52 @@ def never_runs(state: State, job: Job) -> Reason | None:
                 return OverQuota(account, name, request.usage[name])
     if short := _pool_shortage(state, request, ever=True):
         return short
-    nodes = state.nodes.values()
-    if not nodes:
+    if not state.nodes:
         return NoNodes(0)
+    if not (nodes := meeting_own(request, state.nodes.values())):
+        return NoMatch(request.requirements)
     if place(request, nodes, whole_room) is None:
         return NoRoom(shortage(request, nodes, whole_room), ever=True)
     return None
 
 
-def shared_obstacle(state: State, job: Job) -> Reason:
+def unplaceable(state: State, job: Job) -> bool:
+    """Whether the job would find no room even if every running job ended."""
+    usable = matching(state, job, [node for node in state.nodes.values() if node.usable])
+    return bool(_pool_shortage(state, job.request, ever=True)) or place(job.request, usable, whole_room) is None
+
+
+def shared_obstacle(state: State, job: Job, now: float) -> Reason:
     """The reason of a job that has no obstacle of its own."""
     if reason := never_runs(state, job) or limit_obstacle(state, job):
         return reason
-    request = job.request
+    request, hold = job.request, state.hold
+    if fit_now(state, job):
+        behind = hold and (state.catalog.policy == "fcfs" or not Backfill(state, hold, now).fit(job))
+        return BehindHold(hold) if hold and behind else Starting()
     usable = [node for node in state.nodes.values() if node.usable]
     if not usable:
         return NoNodes(len(state.nodes))
-    if place(request, usable, free_room(request)):
-        return Starting()
-    if place(request, usable, whole_room) is None:
-        slots = place(request, [*usable, *(node for node in state.nodes.values() if not node.usable)], whole_room)
-        return NodesAway(sorted({slot.node for slot in slots or () if not state.nodes[slot.node].usable}))
-    return NoRoom(shortage(request, usable, free_room(request)), ever=False)
+    if unplaceable(state, job):
+        nodes = matching(state, job, [*usable, *(node for node in state.nodes.values() if not node.usable)])
+        if slots := place(request, nodes, whole_room):
+            return NodesAway(sorted({slot.node for slot in slots if not state.nodes[slot.node].usable}))
+        return SiteRequirements(job.origin.user, cores_in_use(state, job.origin.user))
+    short = _pool_shortage(state, request, ever=False)
+    return short or NoRoom(shortage(request, matching(state, job, usable), free_room(request)), ever=False)
 
 
 def _pool_shortage(state: State, request: Request, ever: bool) -> PoolShort | None:
     for name, need in request.pooled.items():
-        total = resource.available if (resource := state.catalog.resources.get(name)) else 0
-        free = total if ever else total - state.pool_used[name]
+        total = pool_free(state, name) + state.pool_used[name]
+        free = total if ever else pool_free(state, name)
         if need > free:
             return PoolShort(name, need, max(free, 0), total)
     return None
+
+
+def clock(moment: float) -> str:
+    return time.strftime("%a %b %d %H:%M:%S %Y %Z", time.localtime(moment))
 
 
 def in_words(reason: Reason, catalog: Catalog) -> str:
@@ -163,7 +197,7 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
             more = f" and {count - 1} more" if count > 1 else ""
             return f"Job held by its dependency {first.kind}:{format_id(first.job, catalog.name)}{more}"
         case NotBefore(moment):
-            text = f"its start time is {time.strftime('%a %b %d %H:%M:%S %Y %Z', time.localtime(moment))}"
+            text = f"its start time is {clock(moment)}"
         case ArrayFull(limit):
             text = f"the array already runs its limit of {limit} members"
         case QueueGone(queue):
@@ -178,6 +212,15 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
                 f'quota "{quota.name}" limits {holder} to {name}={amount(name, quota.running[name])} running: '
                 f"{amount(name, account.used[name])} in use, and this job needs {amount(name, need)}"
             )
+        case SiteRequirements(user, cores):
+            text = f"the site's APPEND_REQUIREMENTS does not hold, with {user} using {cores} cores"
+        case NoMatch(requirements):
+            never, text = True, f"no node meets its requirements: {printable(requirements[:200])}"
+        case BehindHold(hold) if catalog.policy == "fcfs":
+            text = f"jobs start in order, and job {format_id(hold.job, catalog.name)} is ahead of it"
+        case BehindHold(hold):
+            when = f"by {clock(hold.start)}" if hold.start < NO_LIMIT else "once jobs with no walltime end"
+            text = f"it would delay job {format_id(hold.job, catalog.name)}, which is next and starts {when}"
         case PoolShort(name, need, free, total):
             never = need > total
             text = (

@@ -31,9 +31,11 @@ class Expression:
         self.steps = steps
         self.depth = depth
 
-    def evaluate(self, my: Ad, target: Ad | None = None) -> Value:
-        """The value of this expression in `my`, matched against `target`. Never raises."""
+    def evaluate(self, my: Ad, target: Ad | None = None, steps: int | None = None) -> Value:
+        """The value of this expression in `my`, matched against `target`, within `steps` if given. Never raises."""
         scope = Scope(my, target)
+        if steps is not None:
+            scope.budget().steps = steps
         try:
             value = self.code(scope)
             return value if type(value) in SCALARS else scope.export(value)

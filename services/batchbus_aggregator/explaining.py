@@ -1,0 +1,90 @@
+"""A job's history, and its start as the real scheduler would bring it about if every job used all of its time."""
+
+import math
+from collections.abc import Iterator
+
+from batchbus import events
+from batchbus.api import Explanation, Happening
+from batchbus.ids import WHOLE
+from batchbus.jobs import NO_LIMIT, Job, Outcome
+from batchbus.refusal import Code, Refused
+from batchbus.scheduling.decisions import Decisions
+from batchbus.scheduling.scheduler import Scheduler
+from batchbus.state import State
+from batchbus.waiting import OnHold, QueueGone, QueueStopped, ServiceDown, clock, never_runs
+from batchbus_aggregator.happenings import start_of
+from batchbus_aggregator.picture import Picture, member_of
+from batchbus_aggregator.views import JobViews, ending
+
+_MOST_HAPPENINGS = 1000
+_STARTS_PER_STEP = 500
+_NO_ESTIMATE = "Its start cannot be estimated: "
+
+
+def explain(picture: Picture, job_id: str) -> tuple[Explanation, Iterator[None]]:
+    """Each step of the iterator improves the explanation's estimate, which is true wherever it is left off."""
+    job, indices = picture.named(job_id)
+    if indices is not None:
+        if len(indices) > 1:
+            raise Refused(Code.BAD_VALUE, f"{job_id[:80]} names several members", "name one, or the whole array")
+        job = member_of(job, indices.first())
+    views = JobViews(picture)
+    explanation = Explanation(views.view(job), _history(picture, job))
+    if job.outcome or job.run or (job.members and not job.members.waiting):
+        return explanation, iter(())
+    if isinstance(views.reason(job), OnHold | QueueGone | QueueStopped | ServiceDown) or never_runs(picture.state, job):
+        explanation.estimate = _NO_ESTIMATE + "it will not start until that changes."
+        return explanation, iter(())
+    return explanation, _look_ahead(picture.state.fork(), job, picture.now, explanation)
+
+
+def _history(picture: Picture, job: Job) -> list[Happening]:
+    origin = job.origin
+    history = [Happening(origin.time, f"submitted by {origin.user}" + f" from {origin.host}" * bool(origin.host))]
+    for key in dict.fromkeys(((job.id, WHOLE), job.key)):
+        history += picture.happenings.get(key, [])[-_MOST_HAPPENINGS:]
+    if job.run:
+        history.append(start_of(job.run))
+    if job.members and job.members.began:
+        history.append(Happening(job.members.began, "its first member started"))
+    if job.outcome:
+        history.append(Happening(job.modified, ending(job, job.outcome)))
+    return sorted(history, key=lambda happening: happening.time)
+
+
+def _look_ahead(state: State, job: Job, now: float, explanation: Explanation) -> Iterator[None]:
+    decisions = Decisions(state)
+    scheduler = Scheduler(decisions)
+    while True:
+        decisions.now = now
+        decisions.events.clear()
+        explanation.estimate = f"It should start after {clock(now)}: too many jobs go first to say more."
+        scheduler.settle()
+        if any(
+            job.id == other.id and job.index in (WHOLE, other.index) for other in scheduler.start_jobs(_STARTS_PER_STEP)
+        ):
+            explanation.estimated_start = now
+            explanation.estimate = (
+                f"Estimated start: {clock(now)}, if the jobs before it use all their time and no more come."
+            )
+            return
+        if job.id not in state.jobs:
+            explanation.estimate = _NO_ESTIMATE + "it runs only if a job that it depends on fails."
+            return
+        yield
+        if scheduler.busy:
+            continue
+        first = scheduler.next_to_end()
+        now = max(now, min(first.run.end if first and first.run else math.inf, scheduler.next_start_time()))
+        if now >= NO_LIMIT:
+            why = (
+                f"it waits for jobs that have no walltime, such as {first.name_on(state.catalog.name)}" if first else ""
+            )
+            explanation.estimate = _NO_ESTIMATE + (why or "it would still wait once all other jobs had ended") + "."
+            return
+        decisions.now = now
+        while (first := scheduler.next_to_end()) and first.run and first.run.end <= now:
+            again = first.run.stop and first.run.stop.rerun
+            decisions.make(
+                events.Requeued(*first.key) if again else events.Ended(first.id, Outcome("exit", 0), first.index)
+            )

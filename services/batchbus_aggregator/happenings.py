@@ -1,0 +1,39 @@
+"""The less usual events of a job's life, in words, for its history."""
+
+from batchbus import events
+from batchbus.api import Happening
+from batchbus.jobs import Job, Run
+
+Notable = events.Altered | events.Held | events.Stopping | events.Signalled | events.Requeued
+
+
+def start_of(run: Run) -> Happening:
+    nodes = list(dict.fromkeys(slot.node for slot in run.slots))
+    return Happening(
+        run.started, f"started on {', '.join(nodes[:5])}" + f" and {len(nodes) - 5} more" * (len(nodes) > 5)
+    )
+
+
+def happenings_of(event: Notable, job: Job, time: float) -> list[Happening]:
+    """`job` is as it was before the event."""
+    match event:
+        case events.Altered() if event.request.queue != job.request.queue:
+            text = f"moved from {job.request.queue} to {event.request.queue} by {event.by}"
+        case events.Altered():
+            old, new = job.request.asked, event.request.asked
+            changes = [f"{name}={text}" for name, text in new.items() if old.get(name) != text]
+            changes += [
+                name for name in job.spec.__struct_fields__ if getattr(job.spec, name) != getattr(event.spec, name)
+            ]
+            text = f"altered by {event.by}: {', '.join(changes)[:200] or 'no change'}"
+        case events.Held():
+            text = f"{'held' if len(event.holds) > len(job.holds) else 'released'} by {event.by}"
+        case events.Stopping():
+            text = f"told to {'stop and run again' if event.stop.rerun else 'stop'} by {event.stop.by}"
+        case events.Signalled():
+            text = f"sent signal {event.signal} by {event.by}"
+        case events.Requeued():
+            assert job.run
+            why = "" if job.run.stop else f", as node {job.run.slots[0].node} came back without it"
+            return [start_of(job.run), Happening(time, f"queued again{why}")]
+    return [Happening(time, text)]

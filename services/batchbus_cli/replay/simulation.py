@@ -1,0 +1,92 @@
+"""Runs arrivals through admission, normalisation and the negotiator, with one node that ends jobs on time."""
+
+import heapq
+import math
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from batchbus import events
+from batchbus.bundle import Bundle, Entry
+from batchbus.catalog import Catalog
+from batchbus.ids import WHOLE
+from batchbus.jobs import Origin, Outcome, Spec
+from batchbus.limits import LARGEST_NUMBER
+from batchbus.orders import Attempt, Report
+from batchbus.refusal import Refused
+from batchbus.scheduling.decisions import Decisions
+from batchbus_cli.replay.trace import Arrival
+from batchbus_negotiator.core import Negotiator
+from batchbus_router.attributes import charged_project
+from batchbus_router.routing import Ask, Routing
+from batchbus_router.rules import Facts
+
+_NODE = "machine"
+_SUCCESS = Outcome("exit", 0)
+
+
+class Result(Struct):
+    """`runs` has each job that ran, with its start."""
+
+    runs: list[tuple[Arrival, float]] = []
+    refused: int = 0
+    never_started: int = 0
+
+
+def simulate(arrivals: list[Arrival], cpus: int, catalog: Catalog, progress: Callable[[int], None]) -> Result:
+    """At each instant: ends, then arrivals, then one pass."""
+    now = arrivals[0].submit
+    negotiator, routing, result = Negotiator(Decisions(), now), Routing(catalog), Result()
+    state = negotiator.state
+    # A trace tells only of cpus, so the node is short of nothing else.
+    plenty = (name for name, resource in catalog.resources.items() if resource.consumable and resource.scope == "chunk")
+    declared = dict.fromkeys(plenty, str(LARGEST_NUMBER)) | {"ncpus": str(cpus)}
+    negotiator.round(
+        now, [events.ApplySite(Origin("root", "", now), catalog)], [(_NODE, Report("", declared=declared))]
+    )
+    waiting: dict[int, Arrival] = {}
+    ends: list[tuple[float, int]] = []
+    position = 0
+    while position < len(arrivals) or ends or negotiator.busy:
+        if not negotiator.busy:
+            now = min(
+                arrivals[position].submit if position < len(arrivals) else math.inf, ends[0][0] if ends else math.inf
+            )
+        results, commands = [], list[events.Command]()
+        while ends and ends[0][0] <= now:
+            results.append((Attempt(heapq.heappop(ends)[1], WHOLE, 1), _SUCCESS))
+        while position < len(arrivals) and (arrival := arrivals[position]).submit <= now:
+            position += 1
+            number = state.last_id + len(commands) + 1
+            cap = catalog.waiting_cap(arrival.user)
+            queued = (
+                state.shares.users[arrival.user].waiting + sum(c.origin.user == arrival.user for c in commands)
+                if cap
+                else 0
+            )
+            if not (cap and queued >= (cap.waiting or 0)) and (command := _admit(arrival, number, routing)):
+                commands.append(command)
+                waiting[number] = arrival
+            else:
+                result.refused += 1
+            progress(1)
+        for event in negotiator.round(now, commands, [(_NODE, Report("", results))] if results else ()):
+            if isinstance(event, events.Started):
+                arrival = waiting.pop(event.job)
+                result.runs.append((arrival, now))
+                heapq.heappush(ends, (now + arrival.run, event.job))
+        negotiator.dispatch.errands.clear()
+    result.never_started = len(waiting)
+    return result
+
+
+def _admit(arrival: Arrival, number: int, routing: Routing) -> events.Submitted | None:
+    user = arrival.user
+    spec = Spec("replay", project=charged_project("", user, routing.catalog))
+    ask = Ask((("select", str(arrival.cpus)), ("walltime", str(arrival.walltime))))
+    try:
+        routed = routing.route(ask, "", Facts("submit", user, user, project=spec.project))
+    except Refused:
+        return None
+    bundle = Bundle([Entry(spec, 0, None, 0)], [routed.rounded], [b"{}"])
+    return events.Submitted(Origin(user, "", arrival.submit), number, bundle, 0, b"")
