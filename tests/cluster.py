@@ -63,8 +63,9 @@ class Cluster:
             with suppress(psutil.Error):
                 process.kill()
 
-    def start(self):
-        command = ["batchbus", "up", "--site", self.site, *(f"--node={node}" for node in self.nodes)]
+    def start(self, again=False):
+        options = ["--site", self.site, *(f"--node={node}" for node in self.nodes)]
+        command = ["batchbus", "up", *([] if again else options)]
         self.launcher = subprocess.Popen(command, env=self.env, stdout=subprocess.PIPE, text=True)
         assert self.launcher.stdout.readline().startswith("ready")
         return self

@@ -97,7 +97,7 @@ class Pipeline:
         origin, first = self.origin(user), self.state.last_id + 1
         bundle, notes = self.admission(jobs, origin).bundle()
         self.notes = [note.message for note in notes]
-        self.round([events.Submitted(origin, first, bundle, self.state.catalog.version, b"")])
+        self.round([events.Submitted(origin, first, bundle, self.state.catalog.version)])
         return list(range(first, first + len(jobs)))
 
     def qsub(self, *words, user="alice", script="true", **fields):
@@ -115,9 +115,11 @@ class Pipeline:
         self.round([events.Control(self.origin(user), action, [target], **({"holds": "u"} | fields))])
 
     def end(self, number, index=-1, status=0, cause="exit"):
-        job = self.state.running[number, index]
-        node = first_node(job)
-        self.round(reports=[(node, Report(self.nodes[node][1], [(attempt_of(job), Outcome(cause, status))]))])
+        self.end_all([self.state.running[number, index]], Outcome(cause, status))
+
+    def end_all(self, jobs, outcome=None):
+        results = ((first_node(job), [(attempt_of(job), outcome or Outcome("exit", 0))]) for job in jobs)
+        self.round(reports=[(node, Report(self.nodes[node][1], result)) for node, result in results])
 
     def page(self, user="alice", **query):
         page = job_page(self.picture, api.JobQuery(**query), JobViews(self.picture, user))

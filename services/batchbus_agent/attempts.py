@@ -19,10 +19,9 @@ from msgspec.structs import replace
 from batchbus.ids import format_id
 from batchbus.jobs import Outcome
 from batchbus.orders import Attempt, Holding, Orders, Report, Terms
-from batchbus_agent.files import Files
 from batchbus_agent.journal import Journal, Record
 from batchbus_agent.sessions import processes_of, send_signal, usage
-from batchbus_agent.spawning import CannotStart, Job, Spawner
+from batchbus_agent.spawning import NODE_FILE, SCRIPT_FILE, CannotStart, Job, Spawner
 
 log = structlog.get_logger()
 GRACE_SECONDS = 10.0
@@ -39,17 +38,18 @@ class _Live(Struct):
 
 
 class Attempts:
-    def __init__(self, journal: Journal, files: Files) -> None:
+    def __init__(self, journal: Journal, spool: str) -> None:
         self.live: dict[int, _Live] = {}  # By session.
         self._journal = journal
-        self._files = files
-        self._spawner = Spawner(files)
+        self._files = os.path.join(spool, "jobs")
+        os.makedirs(self._files, 0o700, exist_ok=True)
+        self._spawner = Spawner()
         self._fresh: list[tuple[Attempt, Outcome]] = []
         self._unsynced: dict[Attempt, float] = {}
         self._ended_sessions: set[int] = set()
         self._tmp = tempfile.gettempdir()
         for record in journal.swept_away:
-            _remove_tmpdir(record)
+            _tidy(record)
         for record in list(journal.records.values()):
             if record.outcome is None:
                 self._adopt(record)
@@ -132,16 +132,16 @@ class Attempts:
             cput, mem = usage(processes.get(session, ()))
             live.record.mem = max(live.record.mem, mem)
             holding.append(Holding(live.record.attempt, live.record.terms.version, session, cput, live.record.mem))
-        self._files.keep_only({path for live in self.live.values() for path in live.record.files})
         results = [(attempt, record.outcome) for attempt, record in self._journal.records.items() if record.outcome]
         return Report(self._journal.incarnation, results, holding, declared={})
 
     def _start(self, job: Job) -> None:
         attempt = job.launch.attempt
         job_id = format_id(attempt.job, job.server, attempt.index)
-        tmpdir = f"{self._tmp}/batchbus.{attempt.job}.{secrets.token_hex(6)}"
+        name = f"{attempt.job}.{secrets.token_hex(6)}"
         terms = Terms(walltime=job.launch.terms.walltime)
-        record = Record(attempt, job_id, terms, time.monotonic(), remove=job.spec.remove, tmpdir=tmpdir)
+        record = Record(attempt, job_id, terms, time.monotonic(), remove=job.spec.remove)
+        record.tmpdir, record.files = f"{self._tmp}/batchbus.{name}", f"{self._files}/{name}"
         self._journal.note(record)
         if job.launch.terms.stop:
             self._end(record, Outcome("stopped"))
@@ -207,7 +207,7 @@ class Attempts:
         self._unsynced[record.attempt] = now
         self._fresh.append((record.attempt, record.outcome))
         log.info("ended", job=record.job_id, cause=outcome.cause, exit_status=outcome.exit_status)
-        _remove_tmpdir(record)
+        _tidy(record)
         for letter, path in (("o", record.stdout), ("e", record.stderr)):
             if letter in record.remove and outcome.succeeded and os.path.isfile(path):
                 with suppress(OSError):
@@ -233,7 +233,10 @@ def _tell_user(record: Record, text: str) -> None:
             file.write(f"=>> PBS: {text}\n")
 
 
-def _remove_tmpdir(record: Record) -> None:
+def _tidy(record: Record) -> None:
+    for suffix in (NODE_FILE, SCRIPT_FILE):
+        with suppress(OSError):
+            os.unlink(record.files + suffix)
     try:
         os.rmdir(record.tmpdir)
     except FileNotFoundError:

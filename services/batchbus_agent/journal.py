@@ -30,7 +30,7 @@ class Record(Struct, tag=True, omit_defaults=True):
     stderr: str = ""
     remove: str = ""
     tmpdir: str = ""
-    files: tuple[str, ...] = ()
+    files: str = ""  # The start of the paths of its script and its node file.
     stopping: str = ""  # "stopped" or "walltime", once it has been sent SIGTERM.
     mem: int = 0
     outcome: Outcome | None = None

@@ -17,7 +17,6 @@ from batchbus.folder import SocketAddress
 from batchbus.orders import Orders, Report
 from batchbus_agent import link
 from batchbus_agent.attempts import Attempts
-from batchbus_agent.files import Files
 from batchbus_agent.journal import Journal, this_boot
 
 log = structlog.get_logger()
@@ -101,7 +100,7 @@ def main(spool: str) -> int:
     # Output files get the job's own umask.
     os.umask(0)
     log.info("keeping", pid=os.getpid())
-    asyncio.run(Keeper(Attempts(journal, Files(spool))).run(listener))
+    asyncio.run(Keeper(Attempts(journal, spool)).run(listener))
     return 0
 
 

@@ -16,9 +16,10 @@ from batchbus.ids import WHOLE, format_id
 from batchbus.jobs import Spec, output_path
 from batchbus.orders import Launch
 from batchbus.request import Request
-from batchbus_agent.files import Files
 from batchbus_agent.journal import Record
 
+# Each job has its own, as scripts edit their node file and remove themselves.
+NODE_FILE, SCRIPT_FILE = ".nodes", ".SC"
 _PATH = "/usr/local/bin:/usr/bin:/bin"
 # A job that submits with -V must not hand these down to a job that is not in an array.
 _MEMBER_VARIABLES = ("PBS_ARRAY_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID")
@@ -40,8 +41,7 @@ class Job(Struct):
 
 
 class Spawner:
-    def __init__(self, files: Files) -> None:
-        self._files = files
+    def __init__(self) -> None:
         self._user = pwd.getpwuid(os.getuid())
         self._null = os.open(os.devnull, os.O_RDWR)
 
@@ -67,7 +67,7 @@ class Spawner:
         elif spec.join == "eo":
             record.stdout, stdout = record.stderr, stderr
         os.mkdir(record.tmpdir, 0o700)
-        record.files = (self._files.path_of(_node_file(job)),)
+        _write(record.files + NODE_FILE, _node_file(job), 0o644)
         shell = spec.shell or self._user.pw_shell or "/bin/sh"
         folder = spec.directory or self._user.pw_dir
         environment = self._environment(job, record, shell, folder)
@@ -76,7 +76,7 @@ class Spawner:
             arguments = _in_group(spec.group, [_program(spec.command[0], environment, folder), *spec.command[1:]])
             program = arguments[0]
         else:
-            record.files += (script := self._files.path_of(job.script),)
+            _write(script := record.files + SCRIPT_FILE, job.script, 0o700)
             # As in PBS, a login shell reads the script's name from its input. That works in every kind of shell.
             program, arguments = shell, [f"-{os.path.basename(shell)}"]
             stdin, feed = os.pipe()
@@ -136,7 +136,7 @@ class Spawner:
             "PBS_JOBNAME": job.spec.name,
             "PBS_JOBDIR": user.pw_dir,
             "PBS_QUEUE": request.queue,
-            "PBS_NODEFILE": record.files[0],
+            "PBS_NODEFILE": record.files + NODE_FILE,
             "PBS_NODENUM": "0",
             "PBS_TASKNUM": "1",
             # Scripts from Torque, and from sites with variables of their own, size themselves by these.
@@ -145,6 +145,11 @@ class Spawner:
             "PBS_NUM_NODES": str(len({slot.node for slot in job.launch.slots})),
             "PBS_NUM_PPN": str(first.layout.get("mpiprocs", 1)),
         }
+
+
+def _write(path: str, content: bytes, mode: int) -> None:
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        file.write(content)
 
 
 def _node_file(job: Job) -> bytes:

@@ -172,7 +172,7 @@ class Admission:
             text = "".join(job.command)
             if not job.command or not job.command[0] or "\0" in text:
                 raise Refused(Code.BAD_MESSAGE, "command must be a program and its arguments, with no NUL character")
-            limits.check("the command", len(text) + len(job.command), limits.COMMAND_BYTES, "characters")
+            limits.check("the command", len(text.encode()) + len(job.command), limits.COMMAND_BYTES)
             fields["command"] = tuple(job.command)
         if job.array is not None:
             fields["array"] = parse_array(job.array, job.max_running)
@@ -198,6 +198,8 @@ class Admission:
         for name, value in merged.items():
             if not name or "=" in name or "\0" in name or "\0" in value:
                 raise Refused(Code.BAD_VALUE, f"{quoted(name)} cannot be put in an environment").concerning("variables")
+            if len(value) > limits.VARIABLE_BYTES // 8:
+                limits.check(f"the variable {name[:40]}", len(f"{name}={value}".encode()), limits.VARIABLE_BYTES)
         environment = msgspec.json.encode(merged)
         limits.check("the environment", len(environment), limits.ENVIRONMENT_BYTES, fix="pass less with -v or -V")
         if not variables:

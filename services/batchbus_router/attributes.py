@@ -39,7 +39,7 @@ def _name(name: str) -> str:
 
 
 def _path(path: str) -> str:
-    return plain(without_host(path) if ":" in path else path)
+    return plain(without_host(path, "localhost") if ":" in path else path)
 
 
 def _shell(paths: str) -> str:

@@ -149,11 +149,12 @@ def _substitute(text: str, fill: Callable[[str, str], str | None]) -> str:
     for token in re.finditer(r"(?<!\$)\$([A-Z_]*)\(|[()]", text):
         if token[0] != ")":
             opened += [token] * (token[1] is not None or bool(opened))
-        elif opened and (start := opened.pop()) and not opened:
-            if (value := fill(start[1], text[start.end() : token.start()])) is not None:
-                parts += [text[done : start.start()], value]
-                done, size = token.end(), size + len(value)
-                limits.check("a macro's value", size, limits.SITE_BYTES, "characters")
+        elif len(opened) > 1:
+            opened.pop()
+        elif opened and (value := fill((start := opened.pop())[1], text[start.end() : token.start()])) is not None:
+            parts += [text[done : start.start()], value]
+            done, size = token.end(), size + len(value)
+            limits.check("a macro's value", size, limits.SITE_BYTES, "characters")
     return "".join([*parts, text[done:]])
 
 

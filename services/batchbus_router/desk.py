@@ -1,6 +1,7 @@
 """Answers each verb that the router serves."""
 
 import hashlib
+import itertools
 import secrets
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import TypeVar, get_args
 
 import msgspec
 import structlog
+from msgspec.structs import replace
 
 from batchbus import api, events
 from batchbus.endpoint import Handler
@@ -27,6 +29,7 @@ from batchbus_router.site import compile_site
 
 log = structlog.get_logger()
 T = TypeVar("T")
+Keyed = api.Submit | api.AlterJob | api.ControlJobs | api.ChangeNodes | api.ApplySiteFile
 
 
 class Desk:
@@ -48,21 +51,18 @@ class Desk:
         }
 
     async def _submit(self, user: str, submit: api.Submit) -> api.Accepted:
-        digest = hashlib.sha256(msgspec.msgpack.encode(submit, order="deterministic")).digest()[:16]
-        origin = self._origin(user, submit.key, submit.host, submit.workdir)
+        origin = self._origin(user, submit)
         notes: list[api.Note] = []
 
         def admit() -> Receipt | events.Submitted:
             # A retry gets its first answer, even if the request would now be refused.
-            if receipt := self._recorder.ledger.receipts.get((user, origin.key)):
+            if receipt := self._recorder.ledger.find(origin):
                 return receipt
             bundle, notes[:] = self._admission(origin, submit).bundle()
-            return events.Submitted(origin, 0, bundle, self._state.catalog.version, digest)
+            return events.Submitted(origin, 0, bundle, self._state.catalog.version)
 
         admitted = await self._up_to_date(admit)
         receipt = admitted if isinstance(admitted, Receipt) else await self._store(admitted)
-        if receipt.digest != digest:
-            raise Refused(Code.KEY_REUSED, "this key was used for another request", "give each request its own")
         server, arrays = self._state.catalog.name, set(receipt.arrays)
         ids = [format_id(n, server, array=n in arrays) for n in range(receipt.first, receipt.first + receipt.count)]
         log.info("admitted", job=ids[0], jobs=len(ids), user=user)
@@ -78,27 +78,29 @@ class Desk:
             return await self._recorder.store(submitted)
 
     async def _check(self, user: str, submit: api.Submit) -> api.Accepted:
-        origin = self._origin(user, "", submit.host, submit.workdir)
+        origin = self._origin(user, submit)
         return api.Accepted([], await self._up_to_date(lambda: self._admission(origin, submit).bundle()[1]))
 
     async def _preview(self, user: str, submit: api.Submit) -> api.Preview:
         await self._recorder.catch_up()
-        return self._admission(self._origin(user, "", submit.host, submit.workdir), submit).preview()
+        return self._admission(self._origin(user, submit), submit).preview()
 
     async def _alter(self, user: str, message: api.AlterJob) -> api.Done:
         number, members = parse_id(message.id, self._state.catalog.name)
         if members is not None:
             raise Refused(Code.WRONG_STATE, f"{message.id} is a member of an array", "change the whole array")
-        key = message.key or secrets.token_hex(12)
+        key, tries = message.key or secrets.token_hex(12), itertools.count()
         while True:
             await self._recorder.drain()
-            job = job_to_change(self._state, number, self._origin(user, key))
-            origin = self._origin(user, f"{key}/{job.revision}")
+            # Each try has a key of its own, so that a retry of the whole request walks through the same ones.
+            origin = replace(self._origin(user, message), key=f"{key}/{n}" if (n := next(tries)) else key)
             notes: list[str] = []
-            command = admit_change(self._rules(), self._state, origin, job, message.changes, notes)
-            refusals = await self._recorder.verdict(command)
-            if not refusals:
-                log.info("altered", job=job.name_on(self._state.catalog.name), user=user)
+            if not (receipt := self._recorder.ledger.find(origin)):
+                job = job_to_change(self._state, number, origin)
+                command = admit_change(self._rules(), self._state, origin, job, message.changes, notes)
+                receipt = await self._recorder.store(command)
+            if not (refusals := await self._recorder.verdict(origin, receipt)):
+                log.info("altered", job=format_id(number, self._state.catalog.name), user=user)
                 return api.Done([], notes)
             if refusals[0].code != Code.STALE:
                 raise refusals[0].refused()
@@ -112,19 +114,19 @@ class Desk:
             except Refused as refused:
                 refusals.append(api.Problem.of(refused))
         if targets:
-            origin = self._origin(user, message.key)
+            origin = self._origin(user, message, action)
             command = events.Control(origin, action, targets, message.force, message.holds, message.signal)
-            refusals += await self._recorder.verdict(command)
+            refusals += await self._recorder.judge(command)
         return api.Done(refusals)
 
     async def _mark(self, user: str, message: api.ChangeNodes) -> api.Done:
-        origin = await self._up_to_date(lambda: self._manager(user, message.key, "change a node"))
+        origin = await self._up_to_date(lambda: self._manager(user, message, "change a node"))
         command = events.MarkNodes(origin, message.nodes, message.offline, message.comment)
-        return api.Done(await self._recorder.verdict(command))
+        return api.Done(await self._recorder.judge(command))
 
     async def _apply(self, user: str, message: api.ApplySiteFile) -> api.Done:
-        origin = await self._up_to_date(lambda: self._manager(user, message.key, "change the site"))
-        if refusals := await self._recorder.verdict(
+        origin = await self._up_to_date(lambda: self._manager(user, message, "change the site"))
+        if refusals := await self._recorder.judge(
             events.ApplySite(origin, compile_site(message.source, message.condor_config))
         ):
             raise refusals[0].refused()
@@ -149,11 +151,15 @@ class Desk:
     def _admission(self, origin: Origin, submit: api.Submit) -> Admission:
         return Admission(self._rules(), self._state, origin, submit, self._recorder.ledger.last_id)
 
-    def _origin(self, user: str, key: str, host: str = "", workdir: str = "") -> Origin:
+    def _origin(self, user: str, message: Keyed, action: str = "") -> Origin:
+        digest = hashlib.sha256(
+            msgspec.json.encode((type(message).__name__, action, message), order="deterministic")
+        ).digest()
         manager = self._managers.include(user, self._state.catalog)
-        return Origin(user, key or secrets.token_hex(12), time.time(), manager, host, workdir)
+        host, workdir = (message.host, message.workdir) if isinstance(message, api.Submit) else ("", "")
+        return Origin(user, message.key or secrets.token_hex(12), time.time(), manager, host, workdir, digest[:12])
 
-    def _manager(self, user: str, key: str, deed: str) -> Origin:
-        if not (origin := self._origin(user, key)).manager:
+    def _manager(self, user: str, message: Keyed, deed: str) -> Origin:
+        if not (origin := self._origin(user, message)).manager:
             raise Refused(Code.NOT_ALLOWED, f"Unauthorized Request: only a manager can {deed}")
         return origin

@@ -24,6 +24,11 @@ from batchbus_router.grammar import (
 )
 
 _FORMS = ("select", "nodes", "procs")
+_FOREIGN = {
+    "ppn": "it follows a colon in nodes, like nodes=2:ppn=4",
+    "gpus": "write ngpus, or nodes=1:gpus=2",
+    "naccesspolicy": "for whole nodes, use qsub -n or place=excl",
+}
 
 
 class Draft(Struct):
@@ -67,7 +72,7 @@ def build(asked: dict[str, str], queue: Queue, catalog: Catalog) -> Draft:
     texts = {name: text for name, text in asked.items() if text or name == "select"}
     forms = {name: texts.pop(name) for name in _FORMS if name in texts and (name != "procs" or name not in resources)}
     place_text = texts.pop("place", "")
-    _refuse_cray(texts, resources)
+    _refuse_other_dialects(texts, resources)
     flat, job_wide = Piece(1), {}
     for name, text in texts.items():
         if (resource := find(resources, name)).scope == "chunk":
@@ -115,7 +120,9 @@ def _fill_job_wide(draft: Draft, queue: Queue, resources: Resources) -> None:
             draft.resources.setdefault(name, value)
 
 
-def _refuse_cray(texts: dict[str, str], resources: Resources) -> None:
+def _refuse_other_dialects(texts: dict[str, str], resources: Resources) -> None:
+    for name in texts.keys() & _FOREIGN.keys() - resources.keys():
+        raise Refused(Code.UNKNOWN_RESOURCE, f'there is no resource "{name}"', _FOREIGN[name]).concerning(name)
     width, per_node = texts.get("mppwidth", ""), texts.get("mppnppn", "1")
     if width.isdecimal() and per_node.isdecimal() and "mppwidth" not in resources:
         cpus = max(parse_integer(per_node), 1)
@@ -131,7 +138,11 @@ def _check_one_form(forms: dict[str, str], flat: Piece, place: str, asked: dict[
         cause, fix = "place cannot be given with nodes", "use select, like select=2:ncpus=4:mpiprocs=4"
         raise Refused(Code.NODES_CONFLICT, cause, fix).concerning("place")
     if "select" in forms and (name := next(iter(flat.values | flat.avoids), None)):
-        fix = f"put it in the chunk, where it counts for each one: select={forms['select'][:60]}:{name}={asked[name]}"
+        others = [item for item in forms["select"].split(":") if not item.lower().startswith(f"{name}=")]
+        example = (
+            "" if "+" in forms["select"] else f": select={':'.join(others)[:200]}:{name}={asked.get(name, '')[:40]}"
+        )
+        fix = f"put it in the chunk, where it counts for each one{example}"
         raise Refused(Code.SELECT_CONFLICT, f"{name} is given outside select", fix).concerning(name)
 
 

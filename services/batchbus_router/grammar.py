@@ -57,7 +57,7 @@ def _chunk(part: str, select: str, resources: Resources) -> Piece:
             raise Refused(Code.UNKNOWN_RESOURCE, "ppn belongs to nodes=, not select=", f"write ncpus={value[:20]}")
         resource = find(resources, name)
         if resource.scope != "chunk":
-            fix = f"give it beside select: -l {resource.name}={value[:40]}"
+            fix = f"put a comma before {resource.name}, not a colon"
             raise Refused(Code.NOT_IN_CHUNK, f"{resource.name} is for the whole job, and cannot be in a chunk", fix)
         if re.search(r"\s", re.sub(r""""[^"]*"|'[^']*'""", "", value)) and resource.type != "size":
             raise Refused(Code.BAD_VALUE, f"{resource.name}: {quoted(value)} holds a space", "put it in quotes")

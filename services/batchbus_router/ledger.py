@@ -7,6 +7,8 @@ from msgspec import Struct
 from batchbus import limits
 from batchbus.api import Problem
 from batchbus.events import Command, Submitted, Verdict
+from batchbus.jobs import Origin
+from batchbus.refusal import Code, Refused
 
 Key = tuple[str, str]  # The user, and the request's key.
 
@@ -15,7 +17,7 @@ class Receipt(Struct, gc=False):
     """A submit's has the jobs' numbers. Any other command's gets its `refusals` from DECIDED."""
 
     time: float
-    digest: bytes = b""
+    digest: bytes
     first: int = 0
     count: int = 0
     arrays: tuple[int, ...] = ()
@@ -30,16 +32,22 @@ def jobs_in(command: Submitted) -> int:
 class Ledger:
     def __init__(self) -> None:
         self.last_id = 0
-        self.receipts: OrderedDict[Key, Receipt] = OrderedDict()
+        self._receipts: OrderedDict[Key, Receipt] = OrderedDict()
         self._undecided: deque[tuple[int, str, int]] = deque()  # Each submit's last number, user and size.
         self.undecided: Counter[str] = Counter()  # Each user's jobs that DECIDED has not reached.
 
+    def find(self, origin: Origin) -> Receipt | None:
+        receipt = self._receipts.get((origin.user, origin.key))
+        if receipt and receipt.digest != origin.digest:
+            raise Refused(Code.KEY_REUSED, "this key was used for another request", "give each request its own")
+        return receipt
+
     def admitted(self, command: Command) -> None:
         origin = command.origin
-        receipt = self._receipt((origin.user, origin.key), origin.time)
+        receipt = self._receipt(origin)
         if isinstance(command, Submitted):
             entries = command.bundle.entries
-            receipt.digest, receipt.first, receipt.count = command.digest, command.first, len(entries)
+            receipt.first, receipt.count = command.first, len(entries)
             receipt.arrays = tuple(number for number, entry in enumerate(entries, command.first) if entry.spec.array)
             self.last_id = command.first + len(entries) - 1
             self._undecided.append((self.last_id, origin.user, size := jobs_in(command)))
@@ -50,12 +58,12 @@ class Ledger:
             _, user, size = self._undecided.popleft()
             self.undecided[user] -= size
 
-    def decided(self, verdict: Verdict, time: float) -> None:
-        self._receipt((verdict.user, verdict.key), time).refusals = verdict.refusals
+    def decided(self, verdict: Verdict) -> None:
+        self._receipt(verdict.origin).refusals = verdict.refusals
 
-    def _receipt(self, key: Key, time: float) -> Receipt:
+    def _receipt(self, origin: Origin) -> Receipt:
         """The two streams are read apart, so either may mention a request first."""
-        receipts = self.receipts
-        while receipts and next(iter(receipts.values())).time < time - limits.RETRY_WINDOW_SECONDS:
+        receipts = self._receipts
+        while receipts and next(iter(receipts.values())).time < origin.time - limits.RETRY_WINDOW_SECONDS:
             receipts.popitem(last=False)
-        return receipts.setdefault(key, Receipt(time))
+        return receipts.setdefault((origin.user, origin.key), Receipt(origin.time, origin.digest))

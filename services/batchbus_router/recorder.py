@@ -10,6 +10,7 @@ from batchbus import limits, subjects
 from batchbus.api import Problem
 from batchbus.bus import Bus
 from batchbus.events import Command, Decision, Submitted, Verdict
+from batchbus.jobs import Origin
 from batchbus.refusal import Code, Refused
 from batchbus.state import State
 from batchbus.streams import Batch, Stream
@@ -50,23 +51,23 @@ class Recorder:
     async def store(self, command: Command) -> Receipt:
         """Returns once the command, or an earlier one with its key, is on disk."""
         key = command.origin.user, command.origin.key
-        if key not in self.ledger.receipts:
+        while not (receipt := self.ledger.find(command.origin)):
             if key not in self._stored:
                 self._stored[key] = asyncio.get_running_loop().create_future()
                 self._queue.append(command)
                 self._work.set()
             if refused := await self._stored[key]:
                 raise refused
-        return self.ledger.receipts[key]
+        return receipt
 
-    async def verdict(self, command: Command) -> list[Problem]:
-        receipt = await self.store(command)
-        if receipt.count:
-            raise Refused(Code.KEY_REUSED, "this key was used for another request", "give each request its own")
+    async def judge(self, command: Command) -> list[Problem]:
+        return await self.verdict(command.origin, await self.store(command))
+
+    async def verdict(self, origin: Origin, receipt: Receipt) -> list[Problem]:
         if receipt.refusals is None:
             try:
                 async with asyncio.timeout(_VERDICT_SECONDS):
-                    await self._judged.setdefault((command.origin.user, command.origin.key), asyncio.Event()).wait()
+                    await self._judged.setdefault((origin.user, origin.key), asyncio.Event()).wait()
             except TimeoutError:
                 cause = "the request is stored, not yet applied: the planner or the negotiator is down or behind"
                 raise Refused(Code.PENDING, cause, "it takes effect once they are back") from None
@@ -111,7 +112,8 @@ class Recorder:
             jobs_in(command),
         )
         if waiting + size > quota.waiting:
-            cause = f'quota "{quota.name}" limits {user} to {quota.waiting} waiting jobs: {waiting} wait, and this adds {size}'
+            cause = f'quota "{quota.name}" limits {user} to {quota.waiting} waiting jobs'
+            cause += f": {waiting} wait, and this adds {size}"
             return Refused(Code.OVER_LIMIT, cause, "submit it when some have started")
         adding[user] += size
         return None
@@ -126,8 +128,8 @@ class Recorder:
         for event in batch.events:
             self.state.apply(event, batch.time)
             if type(event) is Verdict:
-                self.ledger.decided(event, batch.time)
-                if judged := self._judged.pop((event.user, event.key), None):
+                self.ledger.decided(event)
+                if judged := self._judged.pop((event.origin.user, event.origin.key), None):
                     judged.set()
         self._applied = batch.admitted
         self.ledger.reached(self.state.last_id)

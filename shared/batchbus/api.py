@@ -128,7 +128,7 @@ class ControlJobs(Message):
     key: Key = ""
     force: bool = False
     holds: Annotated[str, Meta(pattern="^[uos]{1,3}$")] = "u"
-    signal: Annotated[int, Meta(ge=1, le=64)] = 15
+    signal: Annotated[int, Meta(ge=0, le=64)] = 15
 
 
 class ChangeNodes(Message):

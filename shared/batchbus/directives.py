@@ -87,7 +87,11 @@ def _add(found: Directives, text: str, line: int) -> None:
     if operands or command is not None:
         word = operands[0] if operands else "--"
         dash = word.startswith(("\N{EN DASH}", "\N{EM DASH}", "\N{MINUS SIGN}"))
-        fix = "its dash is a typographic one: retype it as -" if dash else "put # before a comment"
+        fix = (
+            "its dash is a typographic one: retype it as -"
+            if dash
+            else "quote a value with a space in it, or put # before a comment"
+        )
         raise Refused(Code.BAD_SCRIPT, f"{quoted(word)} is not an option", fix)
     if "directive_prefix" in fields:
         raise Refused(Code.BAD_SCRIPT, "-C cannot be a directive", "give it on the command line")
@@ -104,7 +108,7 @@ def _add(found: Directives, text: str, line: int) -> None:
 
 def _words(text: str) -> list[str]:
     words: list[list[str]] = []
-    for match in re.finditer(r"""(#.*)|((?:\\.|"[^"]*"|'[^']*'|[^\s"'])++)|(\S)""", text):
+    for match in re.finditer(r"""(#.*)|((?:\\.|"[^"]*"|'[^']*'|[^\s"'])+)|(\S)""", text):
         comment, word, stray = match.groups()
         if comment:
             break

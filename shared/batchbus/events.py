@@ -27,7 +27,6 @@ class Submitted(Event):
     first: int
     bundle: Bundle
     catalog: int  # The version that they were admitted under.
-    digest: bytes  # Of the request, so that a key used for two different ones is caught.
 
 
 class Alter(Event):
@@ -75,8 +74,7 @@ class Elected(Event):
 
 
 class Verdict(Event):
-    user: str
-    key: str
+    origin: Origin
     refusals: list[Problem] = []
 
 

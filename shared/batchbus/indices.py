@@ -2,10 +2,12 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import chain, pairwise
+from itertools import chain, filterfalse, pairwise
 from operator import attrgetter
 
 _START = attrgetter("start")
+# Each removal shifts the list of ranges, so more than this many are made in one sweep.
+_FEW = 2000
 
 
 def _runs(ordered: Iterable[int]) -> list[range]:
@@ -53,6 +55,14 @@ class Indices:
         offset = part.index(index)
         self.ranges[position : position + 1] = filter(None, (part[:offset], part[offset + 1 :]))
         self._count -= 1
+
+    def discard(self, others: "Indices") -> None:
+        if len(others) <= _FEW:
+            for index in filter(self.__contains__, others):
+                self.remove(index)
+        else:
+            self.ranges = _runs(filterfalse(set(others).__contains__, self))
+            self._count = sum(map(len, self.ranges))
 
     def put_back(self, index: int) -> None:
         """Undoes `remove`."""

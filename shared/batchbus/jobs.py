@@ -20,7 +20,7 @@ NO_LIMIT = 1e12
 
 
 class Origin(Struct, frozen=True, omit_defaults=True, gc=False):
-    """Who sent a request, when and from where. `key` tells a retry from a new request."""
+    """Who sent a request, when and from where. `key` and `digest` tell a retry from a new request."""
 
     user: str
     key: str
@@ -28,6 +28,7 @@ class Origin(Struct, frozen=True, omit_defaults=True, gc=False):
     manager: bool = False
     host: str = ""
     workdir: str = ""
+    digest: bytes = b""
 
 
 class Dependency(Struct, frozen=True, array_like=True, gc=False):
@@ -137,6 +138,8 @@ class Members(Struct):
     began: float = 0.0
     failed: int = 0
     dropped: Outcome | None = None  # Why members ended without a start.
+    dropped_count: int = 0
+    given_up: bool = False  # On as a whole.
 
 
 class Job(Struct, eq=False, gc=False):

@@ -92,7 +92,7 @@ _OPTIONS: dict[str, tuple[str, Callable[[str], object] | None]] = {
 }
 _ATTRIBUTES: dict[str, tuple[str, Callable[[str], object]]] = {
     "block": ("block", parse_boolean),
-    "depend": ("depend", _text),
+    "depend": ("depend", str),
     "group_list": ("group", _text),
     "max_run_subjobs": ("max_running", parse_integer),
     "requirements": ("requirements", str),
@@ -166,7 +166,7 @@ def set_field(fields: Fields, field: str, value: Any) -> None:
     """A repeated option replaces the earlier one, except that resources and dependencies add up."""
     if field == "resources":
         fields.setdefault(field, {}).update(value)
-    elif field == "depend" and field in fields:
+    elif field == "depend" and fields.get(field) and value:
         fields[field] += f",{value}"
     else:
         fields[field] = value

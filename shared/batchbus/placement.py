@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 
 from msgspec import Struct
 
 from batchbus.jobs import Slot
 from batchbus.nodes import Node
+from batchbus.packing import Bin, TooHard, pack
 from batchbus.request import Chunk, Request
 from batchbus.values import Value
 
@@ -41,7 +43,20 @@ def place(request: Request, nodes: Collection[Node], room: Room) -> list[Slot] |
         slots, short = _fill(request, group, room)
         if short is None:
             return slots
+        with suppress(TooHard):
+            if found := _search(request, group, room):
+                return found
     return None
+
+
+def in_doubt(request: Request, nodes: Collection[Node], room: Room) -> bool:
+    """Whether `place` failed by giving up, and not by showing that there is no way."""
+    try:
+        for group in _groups(request, nodes):
+            _search(request, group, room)
+    except TooHard:
+        return True
+    return False
 
 
 def shortage(request: Request, nodes: Collection[Node], room: Room) -> Shortage:
@@ -159,13 +174,44 @@ def _fill(request: Request, nodes: Collection[Node], room: Room) -> tuple[list[S
     return slots, None
 
 
+def _search(request: Request, nodes: Collection[Node], room: Room) -> list[Slot] | None:
+    """First fit is already exact for chunks that are all alike, and on one node."""
+    numbers: dict[str, list[int]] = {}
+    for number, kind in enumerate(request.kinds):
+        numbers.setdefault(kind, []).append(number)
+    if len(numbers) == 1 or len(nodes) == 1:
+        return None
+    chunks = [request.chunks[alike[0]] for alike in numbers.values()]
+    counts = tuple(sum(request.chunks[number].count for number in alike) for alike in numbers.values())
+    bins = {}
+    for node in nodes:
+        has = room(node)
+        most = tuple(
+            fits(c, node, has, 1 if request.place.scattered else n) for c, n in zip(chunks, counts, strict=True)
+        )
+        if has and any(most):
+            bins[node.name] = Bin(has, most)
+    loads = pack([chunk.needs for chunk in chunks], counts, list(bins.values()), request.place.scattered)
+    if loads is None:
+        return None
+    slots, left = [], [chunk.count for chunk in request.chunks]
+    for name, load in zip(bins, loads, strict=False):
+        for alike, count in zip(numbers.values(), load, strict=True):
+            while count:
+                slots.append(Slot(name, alike[0], taken := min(count, left[alike[0]])))
+                count, left[alike[0]] = count - taken, left[alike[0]] - taken
+                if not left[alike[0]]:
+                    del alike[0]
+    return sorted(slots, key=lambda slot: slot.chunk)
+
+
 def _order(request: Request, nodes: Collection[Node], room: Room) -> Iterable[tuple[int, Collection[Node]]]:
     """The chunks with the least choice go first, to the nodes that the others have least use for."""
     if len(request.chunks) == 1:
         return ((0, nodes),)
     rooms = [(node, room(node)) for node in nodes]
     choices: dict[str, dict[Node, int]] = {}
-    kinds = [repr((chunk.needs, chunk.wants, chunk.avoids)) for chunk in request.chunks]
+    kinds = request.kinds
     for kind, chunk in zip(kinds, request.chunks, strict=True):
         if kind not in choices:
             choices[kind] = {node: count for node, has in rooms if (count := fits(chunk, node, has, 1 << 20))}

@@ -79,6 +79,11 @@ class Request(Struct, frozen=True, omit_defaults=True, dict=True, weakref=True):
         return all(chunk.needs.get("ncpus") for chunk in self.chunks)
 
     @cached_property
+    def kinds(self) -> list[str]:
+        """For each chunk, what is equal for chunks that fit in the same room."""
+        return [repr((chunk.needs, chunk.wants, chunk.avoids)) for chunk in self.chunks]
+
+    @cached_property
     def shape(self) -> str:
         """Equal for requests that fit in the same room, however long they run."""
         return repr((self.chunks, self.place, self.pooled, self.requirements))

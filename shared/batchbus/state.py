@@ -4,7 +4,6 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from itertools import chain
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -270,22 +269,23 @@ class State:
         members.dropped = event.outcome
         before = len(members.waiting)
         if event.members is None:
-            members.waiting = Indices(())
-        for index in chain(*(range(*part) for part in event.members or ())):
-            if index in members.waiting:
-                members.waiting.remove(index)
+            members.waiting, members.given_up = Indices(()), True
+        else:
+            members.waiting.discard(Indices(range(*part) for part in event.members))
+        members.dropped_count += before - len(members.waiting)
         self.shares.users[whole.origin.user].waiting -= before - len(members.waiting)
         self._members_changed(whole, members)
 
     def _members_changed(self, whole: Job, members: Members) -> None:
         if members.waiting or members.running:
             self.on_change(whole)
-        elif members.dropped:
+        elif members.given_up and members.dropped:
             # PBS's codes for an array: 1 if a member failed, 2 if one was deleted.
             self._finish(whole, msgspec.structs.replace(members.dropped, exit_status=2 if members.began else None))
         else:
-            detail = f"{members.failed} of {len(members.every)} members failed" if members.failed else ""
-            self._finish(whole, Outcome("members", min(members.failed, 1), detail))
+            counts = (members.failed, "failed"), (members.dropped_count, "were deleted")
+            detail = " and ".join(f"{count} of {len(members.every)} members {verb}" for count, verb in counts if count)
+            self._finish(whole, Outcome("members", 2 if members.dropped_count else min(members.failed, 1), detail))
 
     def _finish(self, job: Job, outcome: Outcome) -> None:
         job.outcome = outcome

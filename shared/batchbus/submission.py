@@ -8,6 +8,7 @@ import re
 import time
 
 from batchbus.directives import DEFAULT_PREFIX, Directives, clean_script, read_directives
+from batchbus.ids import names_server
 from batchbus.options import LOCAL_FIELDS, parse_start_time
 from batchbus.refusal import Code, Refused, quoted
 
@@ -33,9 +34,13 @@ def job_variables(listed: Mapping[str, str | None], environment: Mapping[str, st
     return {name: environment[name] if value is None else value for name, value in listed.items()}
 
 
-def without_host(path: str) -> str:
+def without_host(path: str, own_host: str) -> str:
     """PBS writes paths as [host:]path. Output is written in place, so the host has no part in it."""
-    return re.sub(r"^[\w.-]+:(?=/)", "", path)
+    match = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9.-]*):(.+)", path)
+    if match and not (match[2][0] in "/~$" or any(names_server(match[1], host) for host in (own_host, "localhost"))):
+        fix = f"write {match[2]} if {match[1]} is a host, or ./{path} if it is part of the name"
+        raise Refused(Code.BAD_VALUE, f"the path {quoted(path)} is ambiguous", fix)
+    return match[2] if match else path
 
 
 def _is_text(value: str) -> bool:
@@ -116,7 +121,11 @@ class Submitter:
     def _exported(self) -> dict[str, str]:
         binary = [name for name, value in os.environ.items() if not _is_text(name + value)]
         self.notes += [f"-V: {name} is not passed on, as its value is not UTF-8" for name in binary]
-        return {name: value for name, value in os.environ.items() if name not in binary}
+        exported = {name: value for name, value in os.environ.items() if name not in binary}
+        # Inside a job, this is what that job was given, and the new one must get its own.
+        if "PBS_JOBID" in exported and exported.get("OMP_NUM_THREADS") == exported.get("NCPUS"):
+            exported.pop("OMP_NUM_THREADS", None)
+        return exported
 
     def _path(self, text: str, folder: str) -> str:
         if "$" in text:
@@ -124,10 +133,15 @@ class Submitter:
             known = {name: value for name, value in os.environ.items() if not name.startswith("PBS_")}
             known["PBS_O_WORKDIR"] = self.workdir
             text = re.sub(r"\$(\w+)|\$\{(\w+)\}", lambda match: known.get(match[1] or match[2], match[0]), text)
-        return os.path.join(folder, os.path.expanduser(without_host(text) if ":" in text else text))
+        return os.path.join(
+            folder, os.path.expanduser(without_host(text, os.uname().nodename) if ":" in text else text)
+        )
 
     def _output(self, text: str, folder: str, field: str) -> str:
-        path = self._path(text, folder)
+        try:
+            path = self._path(text, folder)
+        except Refused as refused:
+            raise refused.concerning(field) from None
         if path == os.devnull:
             return path
         if os.path.isdir(path):

@@ -8,7 +8,7 @@ from batchbus.catalog import Catalog
 from batchbus.ids import format_id
 from batchbus.jobs import NO_LIMIT, BackfillHold, Dependency, Job
 from batchbus.matching import cores_in_use, matching, meeting_own, site_allows
-from batchbus.placement import Shortage, free_room, place, shortage, whole_room
+from batchbus.placement import Shortage, free_room, in_doubt, place, shortage, whole_room
 from batchbus.quotas import Account
 from batchbus.refusal import printable
 from batchbus.request import Request
@@ -86,6 +86,10 @@ class NoRoom(Struct, frozen=True):
     ever: bool
 
 
+class TooIntricate(Struct, frozen=True):
+    pass
+
+
 class ServiceDown(Struct, frozen=True):
     service: str
 
@@ -96,7 +100,7 @@ class Starting(Struct, frozen=True):
 
 JobReason = OnHold | Depends | NotBefore | ArrayFull
 LimitReason = QueueGone | QueueStopped | OverQuota | SiteRequirements
-RoomReason = PoolShort | NoMatch | NoNodes | NodesAway | NoRoom | BehindHold
+RoomReason = PoolShort | NoMatch | NoNodes | NodesAway | NoRoom | TooIntricate | BehindHold
 Reason = JobReason | LimitReason | RoomReason | ServiceDown | Starting
 
 
@@ -140,7 +144,11 @@ def never_runs(state: State, job: Job) -> Reason | None:
     if not (nodes := meeting_own(request, state.nodes.values())):
         return NoMatch(request.requirements)
     if place(request, nodes, whole_room) is None:
-        return NoRoom(shortage(request, nodes, whole_room), ever=True)
+        return (
+            TooIntricate()
+            if in_doubt(request, nodes, whole_room)
+            else NoRoom(shortage(request, nodes, whole_room), True)
+        )
     return None
 
 
@@ -233,6 +241,8 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
             text = f"it needs nodes that are down or offline: {', '.join(nodes[:5])}" + ", ..." * (len(nodes) > 5)
         case NoRoom(short, never):
             text = _shortage_in_words(short, never, catalog)
+        case TooIntricate():
+            text = "no way was found to fit its unlike chunks on the nodes: ask for fewer kinds, or leave more room"
         case ServiceDown(service):
             text = f"the job is stored, and waits for the {service}, which is down or behind"
         case Starting():
@@ -251,4 +261,6 @@ def _shortage_in_words(short: Shortage, ever: bool, catalog: Catalog) -> str:
         most = format_value(catalog.resources, short.resource, short.most)
         nodes = "1 node has" if short.nodes == 1 else f"{short.nodes} nodes have at most"
         facts = f"it needs {need} on a node, and {nodes} {most}" + (" left" if short.fitted else " free" * (not ever))
+        if not ever and isinstance(short.need, int):
+            facts += f", which is {format_value(catalog.resources, short.resource, short.need - short.most)} short"
     return f"Insufficient amount of resource: {short.resource} ({'; '.join(filter(None, (facts, chunks)))})"

@@ -86,7 +86,6 @@ def test_cluster_options_win_over_the_directives_below_them(cluster):
     assert cluster.job(job_id)["Resource_List"]["walltime"] == "02:00:00"
 
 
-@pytest.mark.xfail(strict=True, reason="qsub's notes on stderr reach Nextflow as further lines of the id")
 @pytest.mark.parametrize(
     "task",
     [{"cluster_options": "-h -l walltime=02:00:00"}, {"cluster_options": "-h -m abe"}, {"cpus": 64}],

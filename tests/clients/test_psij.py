@@ -27,12 +27,6 @@ def test_cancelling_deletes_the_job(cluster, program, cancel):
     assert cluster.job(program("with_psij", cancel)["id"])["substate"] == DELETED
 
 
-@pytest.mark.xfail(strict=True, reason="PSI/J needs Exit_status 265, and a deleted job has 271 or none")
-@pytest.mark.parametrize("cancel", BOTH_WAYS_TO_CANCEL)
-def test_a_cancelled_job_is_reported_as_cancelled(program, cancel):
-    assert program("with_psij", cancel)["state"] == "CANCELED"
-
-
 def has_login_name():
     try:
         return os.getlogin() == ME
@@ -49,8 +43,3 @@ def test_list_has_the_users_jobs(program):
 def test_the_parser_of_list_finds_the_users_jobs(program):
     seen = program("with_psij", "parse_list", ME)
     assert seen["listed"][-2:] == seen["submitted"]
-
-
-@pytest.mark.xfail(strict=True, reason="PSI/J skips two lines of qstat -u, whose heading has five")
-def test_the_parser_of_list_finds_nothing_but_jobs(program):
-    assert [word for word in program("with_psij", "parse_list", ME)["listed"] if not word[0].isdigit()] == []

@@ -6,7 +6,6 @@ from msgspec.structs import replace
 from batchbus import JobRequest
 from batchbus.orders import Orders
 from batchbus_agent.attempts import Attempts
-from batchbus_agent.files import Files
 from batchbus_agent.journal import Journal
 from tests.cluster import ME, until
 from tests.pipeline import Pipeline
@@ -20,7 +19,7 @@ def marks(tmp_path):
 
 def keeper(folder, boot="first"):
     journal = Journal(str(folder), boot)
-    return Attempts(journal, Files(str(folder))), journal.incarnation
+    return Attempts(journal, str(folder)), journal.incarnation
 
 
 def orders_for(incarnation, marks, user=ME):

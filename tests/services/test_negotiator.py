@@ -209,7 +209,7 @@ def test_a_job_admitted_as_its_queue_was_removed_is_held_until_it_is_moved():
     origin = site.origin("alice")
     bundle, _ = site.admission([JobRequest(script="", queue="b")], origin).bundle()
     site.apply("[queues.a]")
-    site.round([events.Submitted(origin, 1, bundle, 1, b"")])
+    site.round([events.Submitted(origin, 1, bundle, 1)])
     assert site.job(1).state == "H" and "queue b no longer runs jobs" in site.job(1).comment
     site.qalter(1, "-q", "a")
     assert site.running == [1]
@@ -268,3 +268,27 @@ def test_a_new_negotiator_takes_up_the_queue_once_it_hears_from_a_node():
     assert site.running == []
     site.advance(1)
     assert site.running == [second]
+
+
+def test_a_manager_releases_a_dependency_as_a_system_hold():
+    site = Pipeline()
+    job = site.qsub("-W", f"depend=afterok:{site.qsub('-h')}")
+    site.control("release", job, "root", holds="s")
+    assert site.running == [job]
+
+
+def test_an_array_counts_as_deleted_only_if_it_was_deleted_whole():
+    site = Pipeline()
+    whole, part = site.qsub("-J", "1-1"), site.qsub("-J", "1-2%1")
+    site.control("delete", whole)
+    site.control("delete", f"{part}[2]")
+    site.end(whole, 1, cause="stopped")
+    site.end(part, 1)
+    assert site.job(whole).cause == "deleted" and site.job(part).comment.endswith("1 of 2 members were deleted")
+
+
+def test_deleting_every_other_member_leaves_one_range():
+    site = Pipeline(nodes=())
+    array = site.qsub("-J", "1-100000")
+    site.control("delete", f"{array}[1-100000:2]")
+    assert site.job(array).detail.array.remaining == "2-100000:2"

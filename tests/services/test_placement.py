@@ -1,4 +1,8 @@
+from itertools import product
+
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from tests.pipeline import Pipeline
 
@@ -84,3 +88,23 @@ def test_a_job_that_can_never_fit_says_so_at_submit_and_blocks_nobody(resources,
     assert site.notes == [site.job(job).comment]
     assert site.notes[0].startswith("Can Never Run") and cause in site.notes[0]
     assert [site.qsub()] == site.running
+
+
+PAIRS = st.tuples(st.integers(1, 9), st.integers(1, 4))
+
+
+@given(st.lists(PAIRS, min_size=1, max_size=3), st.lists(PAIRS, min_size=1, max_size=5), st.booleans())
+@example([(8, 4), (8, 4)], [(6, 1)] * 2 + [(5, 1)] * 4, False)
+@example([(8, 4), (8, 4)], [(7, 1)] * 2 + [(5, 1)] * 2 + [(4, 1)] * 2, False)
+def test_a_job_starts_on_idle_nodes_if_there_is_any_way_to_place_it(nodes, chunks, scatter):
+    def works(choice):
+        loads = [[chunk for chunk, at in zip(chunks, choice, strict=True) if at == n] for n in range(len(nodes))]
+        return all(
+            sum(c for c, _ in load) <= 2 * cpus and sum(m for _, m in load) <= 2 * mem and not (scatter and load[1:])
+            for load, (cpus, mem) in zip(loads, nodes, strict=True)
+        )
+
+    site = Pipeline(nodes=[f"n{n}:ncpus={2 * cpus}:mem={2 * mem}gb" for n, (cpus, mem) in enumerate(nodes)])
+    select = "+".join(f"1:ncpus={cpus}:mem={mem}gb" for cpus, mem in chunks)
+    site.qsub("-l", f"select={select},place={'scatter' if scatter else 'free'}")
+    assert bool(site.running) == any(map(works, product(range(len(nodes)), repeat=len(chunks))))

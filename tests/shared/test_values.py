@@ -1,3 +1,4 @@
+import re
 from contextlib import suppress
 
 import pytest
@@ -12,6 +13,7 @@ from batchbus.options import parse_options, parse_start_time
 from batchbus.refusal import Refused
 from batchbus.resources import BUILT_IN
 from batchbus.values import format_duration, format_size, parse_duration, parse_size, split_unquoted, unquote
+from tests.cluster import ROOT
 
 # Text that is close to the grammars finds more than text at random does.
 NEAR = st.text("0123456789.:-+=,%[]^ \"'\\#kmgtpbwidhs٣²$") | st.text()
@@ -109,3 +111,8 @@ def test_the_table_has_pbs_resources_with_their_flags_and_ngpus():
     assert having(lambda r: r.alterable) == {"cput", "walltime", "soft_walltime", "min_walltime", "max_walltime"}
     assert len(having(lambda r: r.scope == "chunk")) == 19
     assert len(having(lambda r: r.settable_by == "managers")) == 10
+
+
+def test_no_pattern_is_possessive_or_atomic_as_python_before_3_11_5_gets_those_wrong():
+    sources = [path for folder in ("shared", "services") for path in (ROOT / folder).rglob("*.py")]
+    assert sources and [path.name for path in sources if re.search(r"[*+]\+|\(\?>", path.read_text())] == []

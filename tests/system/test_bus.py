@@ -15,7 +15,7 @@ import pytest
 import pytest_asyncio
 from msgspec.structs import replace
 
-from batchbus import JobRequest, limits, subjects
+from batchbus import JobRequest, Refused, limits, subjects
 from batchbus.bucket import read_catalog
 from batchbus.bus import Bus, NoReply
 from batchbus.folder import SocketAddress
@@ -143,6 +143,13 @@ async def test_a_malformed_message_gets_an_answer_that_names_the_cause(cluster, 
         for message in MALFORMED:
             error = json.loads(await bus.request(subjects.api(subjects.token(ME), verb), message, 30))["error"]
             assert error["code"] in ("bad_message", "too_large") and error["message"]
+
+
+@pytest.mark.parametrize("fields", [{"priority": 10**30}, {"resources": {"ncpus": 10**30}}, {"start_after": 10**30}])
+async def test_a_huge_number_is_refused_by_name(cluster, fields):
+    async with cluster.client() as client:
+        with pytest.raises(Refused, match=str(10**30)):
+            await client.submit(JobRequest(script="", **fields))
 
 
 def test_the_gate_answers_any_line(cluster):

@@ -164,3 +164,23 @@ def test_every_service_logs_json_and_stops_cleanly_on_sigterm(tmp_path):
         assert {line["job"] for line in about_jobs} == (
             set() if service in ("aggregator", "gate", "agent-n1") else {job_id}
         )
+
+
+async def test_a_key_covers_every_verb(cluster):
+    async with cluster.client() as client:
+        job_id = await client.submit(JobRequest(script="", hold=True))
+        for key, name in (("a", "one"), ("b", "two"), ("a", "one")):
+            await client.request("alter", {"id": job_id, "key": key, "changes": {"name": name}}, dict)
+        assert (await client.job(job_id)).name == "two"
+        await client.request("hold", {"ids": [job_id], "key": "c"}, dict)
+        with pytest.raises(Refused, match="used for another request"):
+            await client.request("delete", {"ids": [job_id], "key": "c"}, dict)
+        await client.delete(job_id)
+
+
+def test_a_second_run_with_no_options_has_the_first_ones_site_and_nodes(own_cluster):
+    job_id = own_cluster.shell(WAITS)
+    own_cluster.stop()
+    (own_cluster.work / "go").touch()
+    own_cluster.start(again=True)
+    assert own_cluster.finished(job_id)["exec_host"] == "n1/0"

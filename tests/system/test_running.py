@@ -199,3 +199,22 @@ def test_one_bad_line_keeps_a_whole_long_file_out(cluster, line, message):
     )
     assert "line 10002: " in result.stderr and message in result.stderr
     assert (result.stdout, cluster.run("qselect", "-x").stdout) == ("", before)
+
+
+def test_a_job_may_edit_its_node_file_and_remove_its_script_without_harming_the_next(cluster):
+    script = '#PBS -S /bin/sh\ncat "$PBS_NODEFILE"; echo x >> "$PBS_NODEFILE"; stat -c %a "$PBS_NODEFILE"; rm "$0"\n'
+    cluster.run("batchbus", "wait", cluster.qsub("-J", "1-3%1", "-l", "host=n1", "-o", "^array_index^", script=script))
+    assert [(cluster.work / name).read_text().split()[-2:] for name in "123"] == [["n1", "644"]] * 3
+    assert not list(cluster.folder.glob("nodes/*/jobs/*"))
+
+
+def test_a_host_before_a_path_is_dropped_and_an_ambiguous_one_is_refused(cluster):
+    cluster.finished(cluster.shell("true", "-o", "localhost:out", "-e", "./a:b"))
+    assert sorted(path.name for path in cluster.work.iterdir()) == ["a:b", "out"]
+    assert "or ./a:b if it is part of the name" in cluster.run("qsub", "-o", "a:b", status=166).stderr
+
+
+def test_a_job_that_submits_with_its_environment_does_not_pass_on_its_thread_count(cluster):
+    inner = "qsub -V -W block=true -l ncpus=4 -o out -- printenv OMP_NUM_THREADS"
+    cluster.run("batchbus", "wait", cluster.shell(inner, "-V"))
+    assert (cluster.work / "out").read_text() == "4\n"

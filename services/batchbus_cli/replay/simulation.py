@@ -89,4 +89,4 @@ def _admit(arrival: Arrival, number: int, routing: Routing) -> events.Submitted 
     except Refused:
         return None
     bundle = Bundle([Entry(spec, 0, None, 0)], [routed.rounded], [b"{}"])
-    return events.Submitted(Origin(user, "", arrival.submit), number, bundle, 0, b"")
+    return events.Submitted(Origin(user, "", arrival.submit), number, bundle, 0)

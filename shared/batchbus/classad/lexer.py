@@ -19,12 +19,12 @@ class Token(NamedTuple):
 
 _TOKEN = re.compile(
     r"""
-      (?P<blank>  \s+ | //[^\n]*+\n | /\*.*?\*/ )
-    | (?P<real>   \d*+\.\d++ (?:[eE][-+]?\d+)? | \d++[eE][-+]?\d+ )
+      (?P<blank>  \s+ | //[^\n]*\n | /\*.*?\*/ )
+    | (?P<real>   \d*\.\d+ (?:[eE][-+]?\d+)? | \d+[eE][-+]?\d+ )
     | (?P<digits> \d+ )
     | (?P<word>   [A-Za-z_]\w* )
-    | (?P<string> (?: "(?:[^"\\]|\\.)*+" \s*+ )++ )
-    | (?P<quoted> (?: '(?:[^'\\]|\\.)*+' \s*+ )++ )
+    | (?P<string> (?: "(?:[^"\\]|\\.)*" \s* )+ )
+    | (?P<quoted> (?: '(?:[^'\\]|\\.)*' \s* )+ )
     | (?P<slip>   === | !== | <> | \*\* | =~ | => | =< | // | /\* | \$\( )
     | (?P<symbol> =\?= | =!= | >>> | << | >> | <= | >= | == | != | && | \|\| | \.\.? | [-+*/%<>=!~&|^?:;,()\[\]{}] )
     | (?P<stray>  . )
@@ -32,7 +32,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.ASCII | re.DOTALL,
 )
 _NUMBER_TAIL = re.compile(r"\w+|\.(?![A-Za-z_])[\d.]*|(?<=\d)\.(?=[eE]\d)", re.ASCII)
-_QUOTED_PART = re.compile(r"""(["'])((?:(?!\1)[^\\]|\\.)*+)\1""", re.DOTALL)
+_QUOTED_PART = re.compile(r"""(["'])((?:(?!\1)[^\\]|\\.)*)\1""", re.DOTALL)
 _ESCAPE = re.compile(rb"\\(?:([0-3][0-7]{0,2}|[4-7][0-7]?)|(.))", re.DOTALL)
 _ESCAPED = {b"a": b"\a", b"b": b"\b", b"f": b"\f", b"n": b"\n", b"r": b"\r", b"t": b"\t", b"v": b"\v"}
 

@@ -10,9 +10,9 @@ from batchbus.classad.operators import BINARY, mismatch
 from batchbus.classad.values import ERROR, MAX_INTEGER, MIN_INTEGER, UNDEFINED, Special, Value, encode, truth
 
 _LEADING_NUMBER = re.compile(
-    r"""\s*+ (?:
-      (?P<hex> [-+]? 0x (?:[\da-f]++\.?[\da-f]*+|\.[\da-f]++) (?:p[-+]?\d+)? )
-    | [-+]? (?: (?:\d++\.?\d*+|\.\d++) (?:e[-+]?\d+)? | inf | nan )
+    r"""\s* (?:
+      (?P<hex> [-+]? 0x (?:[\da-f]+\.?[\da-f]*|\.[\da-f]+) (?:p[-+]?\d+)? )
+    | [-+]? (?: (?:\d+\.?\d*|\.\d+) (?:e[-+]?\d+)? | inf | nan )
     )""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )

@@ -28,7 +28,7 @@ _SEARCH_STEPS = 20
 # At worst a search runs every instruction of the pattern on every byte.
 _INSTRUCTIONS_PER_STEP = 32
 
-_LAYOUT = re.compile(rb"(\\.|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]])*+\]?)|\s+|#[^\n]*", re.DOTALL)
+_LAYOUT = re.compile(rb"(\\.|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]])*\]?)|\s+|#[^\n]*", re.DOTALL)
 _GROUP_REFERENCE = re.compile(rb"\\(\d)")
 
 
