@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from random import Random
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -13,7 +14,7 @@ from tests.pipeline import Pipeline
 
 NODES = {"a": "a:ncpus=4:mem=8gb", "b": "b:ncpus=4:mem=4gb", "c": "c:ncpus=2:mem=8gb"}
 USERS = ("alice", "bob", "carol")
-SITES = st.tuples(st.sampled_from(["fcfs", "easy", "default"]), st.integers(2, 12), st.integers(2, 9))
+SITES = st.tuples(st.sampled_from(["default", "easy", "fcfs"]), st.sampled_from([6, 12, 3]), st.sampled_from([20, 5]))
 
 
 def site_file(policy, user_cpus, site_jobs):
@@ -22,22 +23,29 @@ def site_file(policy, user_cpus, site_jobs):
 
 
 class Cluster(RuleBasedStateMachine):
-    @initialize(limits=SITES)
-    def start(self, limits):
-        self.limits, self.silent, self.boots = limits, set(), 0
+    @initialize(limits=SITES, seed=st.integers(0, 10**6))
+    def start(self, limits, seed):
+        self.limits, self.boots = limits, 0
         self.site = Pipeline(site_file(*limits), NODES.values())
         self.seen = len(self.site.log)
+        for offset in range(4):
+            self.submit(seed + offset)
 
-    @rule(
-        user=st.sampled_from(USERS),
-        shape=st.tuples(st.integers(1, 4), st.integers(1, 3), st.integers(0, 3), st.sampled_from(["", 10, 50, 300])),
-        place=st.sampled_from(["free", "free", "scatter", "pack", "excl"]),
-        more=st.sampled_from([(), (), ("-J", "1-3"), ("-p", "5"), ("-h",)]),
-    )
-    def submit(self, user, shape, place, more):
-        self.site.qsub(
-            "-l", "select={}:ncpus={}:mem={}gb,walltime={}".format(*shape) + f",place={place}", *more, user=user
-        )
+    @rule(seed=st.integers(0, 10**6))
+    def submit(self, seed):
+        """Hypothesis favours small and equal values, which would seldom fill the nodes, so it only picks the seed."""
+        choose = Random(seed).choice
+        for _ in range(4):
+            select = f"{choose([1, 1, 2, 3, 5])}:ncpus={choose([1, 1, 2])}:mem={choose([0, 1, 2])}gb"
+            place = choose(["free"] * 5 + ["scatter", "pack", "excl"])
+            resources = f"select={select},place={place},walltime={choose(['', 10, 10, 50, 50, 300, 300])}"
+            more = choose([(), (), (), ("-J", "1-3"), ("-p", "5"), ("-h",)])
+            self.site.qsub("-l", resources, *more, user=choose(USERS))
+            self.check_all()
+
+    def check_all(self):
+        self.no_start_is_above_a_quota()
+        self.no_job_waits_that_could_start_without_delaying_the_hold()
 
     @precondition(lambda self: self.site.state.running)
     @rule(which=st.integers(0, 99), cause=st.sampled_from(["exit", "stopped"]))
@@ -140,4 +148,4 @@ class Cluster(RuleBasedStateMachine):
 
 
 TestCluster = Cluster.TestCase
-TestCluster.settings = settings(max_examples=120, stateful_step_count=60)
+TestCluster.settings = settings(max_examples=100, stateful_step_count=40)
