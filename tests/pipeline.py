@@ -9,20 +9,23 @@ from batchbus import api, events
 from batchbus.ids import parse_id
 from batchbus.jobs import Origin, Outcome
 from batchbus.lookup import job_to_change
-from batchbus.options import parse_options
+from batchbus.options import fields_of, parse_options
 from batchbus.orders import Holding, Orders, Report
+from batchbus.reserving.proposing import with_proposal
 from batchbus.scheduling.decisions import Decisions
 from batchbus.state import State
 from batchbus_agent.declaration import declare
 from batchbus_aggregator.explaining import explain
-from batchbus_aggregator.pages import job_page
+from batchbus_aggregator.pages import job_page, reservation_page
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews
 from batchbus_negotiator.core import Negotiator
 from batchbus_negotiator.dispatch import attempt_of, first_node
 from batchbus_planner.normalising import normalise_command
+from batchbus_planner.watchman import Watchman
 from batchbus_router.admission import Admission
 from batchbus_router.alteration import admit_change
+from batchbus_router.reserving import admit_reservation, answer
 from batchbus_router.routing import Routing
 from batchbus_router.site import compile_site
 
@@ -37,6 +40,7 @@ class Pipeline:
         self.log = []
         self.orders = []
         self.nodes = {}
+        self._watchman = Watchman(self.state)
         self._keys = itertools.count()
         self.negotiator = Negotiator(Decisions(), self.now)
         self.apply(site)
@@ -44,7 +48,12 @@ class Pipeline:
             self.join(node)
 
     def round(self, commands=(), reports=()):
-        planned = [normalise_command(command, self.state.catalog.allocation) for command in commands]
+        planned = [
+            with_proposal(self.state, self.now, c)
+            if isinstance(c, events.Reserve)
+            else normalise_command(c, self.state.catalog)
+            for c in commands
+        ]
         made = self.negotiator.round(self.now, _stored(planned, events.Command), reports)
         while self.negotiator.busy:
             made += self.negotiator.round(self.now)
@@ -55,6 +64,7 @@ class Pipeline:
         self.orders = [(node, msgspec.msgpack.decode(data, type=Orders)) for node, data in sent]
         self.picture.now = self.now
         check_invariants(self.state)
+        self.made = made
         for event in made:
             if isinstance(event, events.Verdict) and event.refusals:
                 raise event.refusals[0].refused()
@@ -88,6 +98,31 @@ class Pipeline:
                 self.join(text, incarnation)
         self.negotiator.check_silence(self.now)
         self.round()
+        self.watch()
+
+    def watch(self):
+        if repair := self._watchman.check(self.now):
+            self.round([repair])
+
+    def reservation_command(self, *stages, user="root", **fields):
+        """A stage is (select, seconds), and times are seconds from now."""
+        fields |= {edge: int(self.now) + fields[edge] for edge in ("arrival", "deadline") if edge in fields}
+        fields.setdefault(
+            "stages",
+            [{"resources": fields_of([("l", text)])["resources"] if text else {}, "duration": d} for text, d in stages],
+        )
+        return admit_reservation(self.routing, self.state, self.origin(user), msgspec.convert(fields, api.Reserve))
+
+    def reserve(self, *stages, **fields):
+        self.round([self.reservation_command(*stages, **fields)])
+        (verdict,) = (event for event in self.made if isinstance(event, events.Verdict))
+        return answer(
+            self.state, verdict.reservation, verdict.denial or self.state.calendar.live.get(verdict.reservation)
+        )
+
+    def reservation(self, name):
+        page = reservation_page(self.picture, api.ReservationQuery(ids=[name]))
+        return msgspec.json.decode(msgspec.json.encode(page), type=api.ReservationPage).reservations[0]
 
     def admission(self, jobs, origin, environment=None):
         submit = api.Submit(jobs=jobs, environment=environment or {})

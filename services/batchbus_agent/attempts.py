@@ -17,7 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchbus.ids import format_id
-from batchbus.jobs import Outcome
+from batchbus.jobs import LOST_STATUS, NOT_STARTED_STATUS, WALLTIME_STATUS, Outcome
 from batchbus.orders import Attempt, Holding, Orders, Report, Terms
 from batchbus_agent.journal import Journal, Record
 from batchbus_agent.sessions import processes_of, send_signal, usage
@@ -25,9 +25,7 @@ from batchbus_agent.spawning import NODE_FILE, SCRIPT_FILE, CannotStart, Job, Sp
 
 log = structlog.get_logger()
 GRACE_SECONDS = 10.0
-# PBS's exit statuses for jobs that did not end by themselves.
-_NOT_STARTED, _LOST, _WALLTIME = -1, -4, -29
-_UNKNOWN_END = Outcome("lost", _LOST, "its keeper was killed while it ran, so its exit status is not known")
+_UNKNOWN_END = Outcome("lost", LOST_STATUS, "its keeper was killed while it ran, so its exit status is not known")
 
 
 class _Live(Struct):
@@ -149,7 +147,7 @@ class Attempts:
         try:
             process = self._spawner.spawn(job, record)
         except CannotStart as error:
-            self._end(record, Outcome("not_started", _NOT_STARTED, str(error)[:500]))
+            self._end(record, Outcome("not_started", NOT_STARTED_STATUS, str(error)[:500]))
             _tell_user(record, f"job could not start: {error}")
             return
         record.session = process.pid
@@ -199,7 +197,7 @@ class Attempts:
     def _end(self, record: Record, outcome: Outcome) -> None:
         now = time.monotonic()
         if record.stopping == "walltime":
-            outcome = Outcome("walltime", _WALLTIME, cput=outcome.cput)
+            outcome = Outcome("walltime", WALLTIME_STATUS, cput=outcome.cput)
         elif record.stopping:
             outcome = Outcome("stopped", cput=outcome.cput)
         record.outcome = replace(outcome, walltime=now - record.started, mem=record.mem)

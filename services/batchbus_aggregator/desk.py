@@ -16,7 +16,7 @@ from batchbus.runtime import Managers
 from batchbus_aggregator.explaining import explain
 from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.lml import raw_lml
-from batchbus_aggregator.pages import job_page, node_page
+from batchbus_aggregator.pages import job_page, node_page, reservation_page
 from batchbus_aggregator.picture import Picture, member_of
 from batchbus_aggregator.views import JobViews, status_view
 
@@ -42,6 +42,7 @@ class Desk:
             "wait": (api.Wait, self._wait),
             "explain": (api.Explain, self._explain),
             "nodes": (api.NodeQuery, self._nodes),
+            "reservations": (api.ReservationQuery, self._reservations),
             "status": (api.Message, self._status),
             "site": (api.SiteQuery, self._site),
             "lml": (api.LmlQuery, self._lml),
@@ -54,6 +55,9 @@ class Desk:
 
     async def _nodes(self, user: str, query: api.NodeQuery) -> object:
         return node_page(await self._follower.current(), query)
+
+    async def _reservations(self, user: str, query: api.ReservationQuery) -> object:
+        return reservation_page(await self._follower.current(), query)
 
     async def _status(self, user: str, query: api.Message) -> api.Status:
         await self._follower.ask_services()

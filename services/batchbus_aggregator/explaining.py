@@ -1,17 +1,18 @@
 """A job's history, and its start as the real scheduler would bring it about if every job used all of its time."""
 
+import heapq
 import math
 from collections.abc import Iterator
 
 from batchbus import events
 from batchbus.api import Explanation, Happening
 from batchbus.ids import WHOLE
-from batchbus.jobs import NO_LIMIT, Job, Outcome
+from batchbus.jobs import DELETED_STATUS, NO_LIMIT, Job, Outcome
 from batchbus.refusal import Code, Refused
 from batchbus.scheduling.decisions import Decisions
 from batchbus.scheduling.scheduler import Scheduler
 from batchbus.state import State
-from batchbus.waiting import OnHold, QueueGone, QueueStopped, ServiceDown, clock, never_runs
+from batchbus.waiting import OnHold, QueueGone, QueueStopped, ServiceDown, clock, never_runs, unplaceable
 from batchbus_aggregator.happenings import start_of
 from batchbus_aggregator.picture import Picture, member_of
 from batchbus_aggregator.views import JobViews, ending
@@ -55,36 +56,49 @@ def _history(picture: Picture, job: Job) -> list[Happening]:
 def _look_ahead(state: State, job: Job, now: float, explanation: Explanation) -> Iterator[None]:
     decisions = Decisions(state)
     scheduler = Scheduler(decisions)
+    ends = sorted((other.run.end, other.key, other.attempts) for other in state.running.values() if other.run)
     while True:
         decisions.now = now
         decisions.events.clear()
         explanation.estimate = f"It should start after {clock(now)}: too many jobs go first to say more."
-        scheduler.settle()
-        if any(
-            job.id == other.id and job.index in (WHOLE, other.index) for other in scheduler.start_jobs(_STARTS_PER_STEP)
-        ):
+        changed = scheduler.settle()
+        started = scheduler.start_jobs(_STARTS_PER_STEP)
+        if any(job.id == other.id and job.index in (WHOLE, other.index) for other in started):
             explanation.estimated_start = now
             explanation.estimate = (
                 f"Estimated start: {clock(now)}, if the jobs before it use all their time and no more come."
             )
             return
         if job.id not in state.jobs:
-            explanation.estimate = _NO_ESTIMATE + "it runs only if a job that it depends on fails."
+            why = (
+                "its reservation ends first"
+                if job.request.reservation
+                else "what it depends on would have to go otherwise"
+            )
+            explanation.estimate = f"{_NO_ESTIMATE}{why}."
             return
+        for other in (*changed, *started):
+            assert other.run
+            heapq.heappush(ends, (now if other.run.stop else other.run.end, other.key, other.attempts))
         yield
         if scheduler.busy:
             continue
-        first = scheduler.next_to_end()
-        now = max(now, min(first.run.end if first and first.run else math.inf, scheduler.next_start_time()))
+        now = decisions.now = max(now, min(ends[0][0] if ends else math.inf, scheduler.next_time()))
         if now >= NO_LIMIT:
-            why = (
-                f"it waits for jobs that have no walltime, such as {first.name_on(state.catalog.name)}" if first else ""
-            )
-            explanation.estimate = _NO_ESTIMATE + (why or "it would still wait once all other jobs had ended") + "."
+            explanation.estimate = f"{_NO_ESTIMATE}{_what_remains(state, state.jobs[job.id])}."
             return
-        decisions.now = now
-        while (first := scheduler.next_to_end()) and first.run and first.run.end <= now:
-            again = first.run.stop and first.run.stop.rerun
-            decisions.make(
-                events.Requeued(*first.key) if again else events.Ended(first.id, Outcome("exit", 0), first.index)
-            )
+        while ends and ends[0][0] <= now:
+            _, key, attempt = heapq.heappop(ends)
+            if (first := state.running.get(key)) and first.run and first.attempts == attempt:
+                again = first.run.stop and first.run.stop.rerun
+                outcome = Outcome("exit", DELETED_STATUS if first.run.stop else 0)
+                decisions.make(events.Requeued(*key) if again else events.Ended(first.id, outcome, first.index))
+
+
+def _what_remains(state: State, job: Job) -> str:
+    """Why a job still waits once all that has a walltime has ended."""
+    if job.unmet:
+        return "what it depends on has no time either"
+    if not state.running or (not job.request.reservation and unplaceable(state, job)):
+        return "it would still wait once all other jobs had ended"
+    return "it waits for running jobs that have no walltime"

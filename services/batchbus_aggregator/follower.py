@@ -93,7 +93,9 @@ class Follower:
             for command in map(_COMMANDS.decode, batch.events):
                 if isinstance(command, Submitted):
                     requests = command.bundle.requests
-                    requests[:] = [normalise_request(request, state.catalog.allocation) for request in requests]
+                    requests[:] = [
+                        normalise_request(request, state.catalog.allocation_for(request.queue)) for request in requests
+                    ]
                     self.picture.undecided.update((job.id, job) for job in state.jobs_in(command))
             batch.events = []
 

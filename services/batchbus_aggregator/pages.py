@@ -7,15 +7,16 @@ import msgspec
 from msgspec import Raw
 
 from batchbus import api, limits
-from batchbus.ids import WHOLE
+from batchbus.ids import WHOLE, parse_reservation_id, unknown_reservation
 from batchbus.indices import Indices
 from batchbus.jobs import Job
 from batchbus.refusal import Code, Refused, quoted
+from batchbus.reserving.views import reservation_view
 from batchbus_aggregator.picture import Picture, member_of
 from batchbus_aggregator.views import JobViews, node_view
 
 # An item, or None for one that the query passes over, with the cursor that resumes after it.
-Item = tuple[api.Cursor, api.JobView | api.NodeView | api.Problem | None]
+Item = tuple[api.Cursor, api.JobView | api.NodeView | api.ReservationView | api.Problem | None]
 _MOST_EXAMINED = 100_000
 _ENCODER = msgspec.json.Encoder()
 
@@ -85,6 +86,25 @@ def node_page(picture: Picture, query: api.NodeQuery) -> dict[str, object]:
 
     names = list(nodes) if query.names is None else query.names
     return _page(picture, "nodes", (((place, 0), shown(name)) for place, name in enumerate(names[first:], first)))
+
+
+def reservation_page(picture: Picture, query: api.ReservationQuery) -> dict[str, object]:
+    """An api.ReservationPage. One that is asked for by its id is shown even if it is over."""
+    state, first = picture.state, query.after[0] + 1 if query.after else 0
+    calendar, server = state.calendar, state.catalog.name
+
+    def shown(text: str) -> api.ReservationView | api.Problem:
+        try:
+            number = parse_reservation_id(text, server)
+            if reservation := calendar.live.get(number) or calendar.ended.get(number):
+                return reservation_view(state, reservation, picture.now)
+            raise unknown_reservation(text, server)
+        except Refused as refused:
+            return api.Problem.of(refused)
+
+    numbers = sorted([*calendar.live, *(calendar.ended if query.finished else ())])
+    places = enumerate(query.ids) if query.ids is not None else ((number, f"R{number}") for number in numbers)
+    return _page(picture, "reservations", (((place, 0), shown(text)) for place, text in places if place >= first))
 
 
 def _page(picture: Picture, field: str, items: Iterable[Item]) -> dict[str, object]:

@@ -7,6 +7,7 @@ from itertools import islice
 import msgspec
 
 from batchbus import api
+from batchbus.catalog import Queue
 from batchbus.ids import WHOLE, format_id, format_indices
 from batchbus.jobs import Job, Outcome, output_path
 from batchbus.nodes import Node
@@ -16,6 +17,7 @@ from batchbus.waiting import Reason, ServiceDown, in_words, own_obstacle, shared
 from batchbus_aggregator.picture import Picture
 
 _CHUNKS_IN_COMMENT = 8
+_MOST_RESERVATION_QUEUES = 3000
 
 
 class JobViews:
@@ -210,14 +212,19 @@ def node_view(picture: Picture, node: Node) -> api.NodeView:
 
 def status_view(picture: Picture) -> api.Status:
     catalog = picture.state.catalog
-    states: dict[str, Counter[str]] = {name: Counter() for name in catalog.queues}
-    assigned: dict[str, Counter[str]] = {name: Counter() for name in catalog.queues}
+    reserved = (
+        Queue(f"R{item.id}", users=item.definition.users, started=bool(item.held_at(picture.now)))
+        for item in islice(picture.state.calendar.live.values(), _MOST_RESERVATION_QUEUES)
+    )
+    known = catalog.queues | {queue.name: queue for queue in reserved}
+    states: dict[str, Counter[str]] = {name: Counter() for name in known}
+    assigned: dict[str, Counter[str]] = {name: Counter() for name in known}
     for job in picture.jobs_from(1, finished=False):
         states.setdefault(job.request.queue, Counter())[job.letter(picture.now)] += 1
     for job in picture.state.running.values():
         assigned.setdefault(job.request.queue, Counter()).update(job.request.usage)
     queues = []
-    for name, queue in catalog.queues.items():
+    for name, queue in known.items():
         del assigned[name]["jobs"]
         tables = {
             "resources_max": resource_list(catalog.resources, queue.max),

@@ -51,7 +51,14 @@ def facts_of(routing: Routing, basic: Facts, spec: Spec, environment: bytes) -> 
     return replace(basic, **{name: facts[name] for name in routing.facts_used & facts.keys()})
 
 
-def check_combination(spec: Spec, routed: Routed) -> None:
+def check_combination(state: State, owner: str, spec: Spec, routed: Routed) -> None:
+    if number := routed.request.reservation:
+        if (reservation := state.calendar.live.get(number)) is None:
+            raise Refused(Code.UNKNOWN_QUEUE, f"Unknown queue R{number}: there is no such reservation").concerning(
+                "queue"
+            )
+        if owner not in reservation.definition.users:
+            raise Refused(Code.NO_ACCESS, f"{owner} may not use reservation R{number}").concerning("queue")
     if spec.array and "min_walltime" in routed.request.resources:
         raise Refused(Code.BAD_VALUE, "an array cannot have min_walltime", "give walltime").concerning("min_walltime")
 
@@ -90,6 +97,8 @@ class Admission:
         if not jobs:
             raise Refused(Code.BAD_MESSAGE, "the request has no jobs")
         limits.check("the request", len(jobs), limits.JOBS_PER_REQUEST, "jobs", "send them in several")
+        expressions = len({job.requirements for job in jobs} - {None})
+        limits.check("the request", expressions, limits.EXPRESSIONS_PER_REQUEST, "different requirements")
         if plain(self._origin.workdir) and not os.path.isabs(self._origin.workdir):
             raise Refused(Code.BAD_MESSAGE, f"workdir {quoted(self._origin.workdir)} is not a full path")
         plain(self._origin.host)
@@ -150,7 +159,7 @@ class Admission:
         environment = self._environment(destination, job.variables)
         ask = Ask(tuple(resource_texts(job).items()) if job.resources else (), spec.exclusive, spec.requirements)
         routed = routing.route(ask, destination, facts_of(routing, self._facts, spec, environment))
-        check_combination(spec, routed)
+        check_combination(self._state, self._origin.user, spec, routed)
         key = id(routed), spec.project
         if key not in self._never:
             # As in PBS, even a manager sets soft_walltime only with qalter.

@@ -49,7 +49,7 @@ def admit_change(
     routed = routing.route(ask, destination, facts)
     newly_named = routed.named - asked.keys() if changed.keys() & {"select", "nodes"} else set()
     routing.check_may_set(changed.keys() | newly_named, origin.manager)
-    check_combination(spec, routed)
+    check_combination(state, job.origin.user, spec, routed)
     request = routed.request
     if job.run:
         fixed = [name for name in changed if name not in catalog.resources or not catalog.resources[name].alterable]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from batchbus import limits
-from batchbus.api import Options
+from batchbus.api import Options, StageRequest
 from batchbus.catalog import Catalog
 from batchbus.ids import format_id, parse_id, parse_indices
 from batchbus.jobs import ArraySpec, Dependency, DependencyKind
@@ -165,12 +165,12 @@ def charged_project(project: str, owner: str, catalog: Catalog) -> str:
         return project
     if not project:
         return next((name for name, users in catalog.projects.items() if users and owner in users), "")
-    allowed = [name for name, users in catalog.projects.items() if users is None or owner in users]
-    if project not in allowed:
+    if not catalog.may_charge(owner, project):
+        allowed = [name for name in catalog.projects if catalog.may_charge(owner, name)]
         fix = f"use one of {', '.join(allowed[:20])}" if allowed else "leave out -P"
         raise Refused(Code.NO_ACCESS, f"{owner} may not charge project {quoted(project)}", fix).concerning("project")
     return project
 
 
-def resource_texts(options: Options) -> dict[str, str]:
+def resource_texts(options: Options | StageRequest) -> dict[str, str]:
     return {name.strip().lower(): str(value).strip() for name, value in (options.resources or {}).items()}

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from batchbus import api, events
 from batchbus.endpoint import Handler
-from batchbus.ids import format_id, parse_id
+from batchbus.ids import format_id, parse_id, parse_reservation_id
 from batchbus.jobs import Origin
 from batchbus.lookup import job_to_change
 from batchbus.refusal import Code, Refused
@@ -24,12 +24,13 @@ from batchbus_router.admission import Admission
 from batchbus_router.alteration import admit_change
 from batchbus_router.ledger import Receipt
 from batchbus_router.recorder import Recorder
+from batchbus_router.reserving import admit_reservation, answer, dry_run
 from batchbus_router.routing import Routing
 from batchbus_router.site import compile_site
 
 log = structlog.get_logger()
 T = TypeVar("T")
-Keyed = api.Submit | api.AlterJob | api.ControlJobs | api.ChangeNodes | api.ApplySiteFile
+Keyed = api.Submit | api.AlterJob | api.ControlJobs | api.ChangeNodes | api.ApplySiteFile | api.Reserve | api.Unreserve
 
 
 class Desk:
@@ -46,6 +47,8 @@ class Desk:
             "check": (api.Submit, self._check),
             "preview": (api.Submit, self._preview),
             "alter": (api.AlterJob, self._alter),
+            "reserve": (api.Reserve, self._reserve),
+            "unreserve": (api.Unreserve, self._unreserve),
             "mark": (api.ChangeNodes, self._mark),
             "apply": (api.ApplySiteFile, self._apply),
         }
@@ -99,7 +102,7 @@ class Desk:
                 job = job_to_change(self._state, number, origin)
                 command = admit_change(self._rules(), self._state, origin, job, message.changes, notes)
                 receipt = await self._recorder.store(command)
-            if not (refusals := await self._recorder.verdict(origin, receipt)):
+            if not (refusals := (await self._recorder.verdict(origin, receipt)).refusals):
                 log.info("altered", job=format_id(number, self._state.catalog.name), user=user)
                 return api.Done([], notes)
             if refusals[0].code != Code.STALE:
@@ -116,30 +119,46 @@ class Desk:
         if targets:
             origin = self._origin(user, message, action)
             command = events.Control(origin, action, targets, message.force, message.holds, message.signal)
-            refusals += await self._recorder.judge(command)
+            refusals += (await self._recorder.judge(command)).refusals
         return api.Done(refusals)
 
     async def _mark(self, user: str, message: api.ChangeNodes) -> api.Done:
         origin = await self._up_to_date(lambda: self._manager(user, message, "change a node"))
         command = events.MarkNodes(origin, message.nodes, message.offline, message.comment)
-        return api.Done(await self._recorder.judge(command))
+        return api.Done((await self._recorder.judge(command)).refusals)
 
     async def _apply(self, user: str, message: api.ApplySiteFile) -> api.Done:
         origin = await self._up_to_date(lambda: self._manager(user, message, "change the site"))
-        if refusals := await self._recorder.judge(
-            events.ApplySite(origin, compile_site(message.source, message.condor_config))
-        ):
+        command = events.ApplySite(origin, compile_site(message.source, message.condor_config))
+        if refusals := (await self._recorder.judge(command)).refusals:
             raise refusals[0].refused()
         return api.Done([])
 
+    async def _reserve(self, user: str, message: api.Reserve) -> api.Reserved:
+        await self._recorder.catch_up()
+        state, origin = self._state, self._origin(user, message)
+        if not (receipt := None if message.dry_run else self._recorder.ledger.find(origin)):
+            command = admit_reservation(self._rules(), state, origin, message)
+            if message.dry_run:
+                return dry_run(state, command)
+            receipt = await self._recorder.store(command)
+        verdict = await self._recorder.verdict(origin, receipt)
+        if verdict.refusals:
+            raise verdict.refusals[0].refused()
+        return answer(state, verdict.reservation, verdict.denial or state.calendar.live.get(verdict.reservation))
+
+    async def _unreserve(self, user: str, message: api.Unreserve) -> api.Done:
+        numbers = [parse_reservation_id(text, self._state.catalog.name) for text in message.ids]
+        return api.Done((await self._recorder.judge(events.Unreserve(self._origin(user, message), numbers))).refusals)
+
     async def _up_to_date(self, decide: Callable[[], T]) -> T:
         """Nothing is refused on a view that may be behind: another router may have taken the job or the change."""
-        seen = self._recorder.ledger.last_id, self._state.catalog
+        seen = self._recorder.ledger.last_id, self._state.calendar.version
         try:
             return decide()
         except Refused:
             await self._recorder.catch_up()
-            if seen == (self._recorder.ledger.last_id, self._state.catalog):
+            if seen == (self._recorder.ledger.last_id, self._state.calendar.version):
                 raise
         return decide()
 
@@ -156,7 +175,7 @@ class Desk:
             msgspec.json.encode((type(message).__name__, action, message), order="deterministic")
         ).digest()
         manager = self._managers.include(user, self._state.catalog)
-        host, workdir = (message.host, message.workdir) if isinstance(message, api.Submit) else ("", "")
+        host, workdir = getattr(message, "host", ""), getattr(message, "workdir", "")
         return Origin(user, message.key or secrets.token_hex(12), time.time(), manager, host, workdir, digest[:12])
 
     def _manager(self, user: str, message: Keyed, deed: str) -> Origin:

@@ -5,7 +5,6 @@ from collections import Counter, OrderedDict, deque
 from msgspec import Struct
 
 from batchbus import limits
-from batchbus.api import Problem
 from batchbus.events import Command, Submitted, Verdict
 from batchbus.jobs import Origin
 from batchbus.refusal import Code, Refused
@@ -14,14 +13,14 @@ Key = tuple[str, str]  # The user, and the request's key.
 
 
 class Receipt(Struct, gc=False):
-    """A submit's has the jobs' numbers. Any other command's gets its `refusals` from DECIDED."""
+    """A submit's has the jobs' numbers. Any other command's gets its `verdict` from DECIDED."""
 
     time: float
     digest: bytes
     first: int = 0
     count: int = 0
     arrays: tuple[int, ...] = ()
-    refusals: list[Problem] | None = None
+    verdict: Verdict | None = None
 
 
 def jobs_in(command: Submitted) -> int:
@@ -59,7 +58,7 @@ class Ledger:
             self.undecided[user] -= size
 
     def decided(self, verdict: Verdict) -> None:
-        self._receipt(verdict.origin).refusals = verdict.refusals
+        self._receipt(verdict.origin).verdict = verdict
 
     def _receipt(self, origin: Origin) -> Receipt:
         """The two streams are read apart, so either may mention a request first."""

@@ -7,7 +7,6 @@ from collections import Counter, deque
 from msgspec.structs import replace
 
 from batchbus import limits, subjects
-from batchbus.api import Problem
 from batchbus.bus import Bus
 from batchbus.events import Command, Decision, Submitted, Verdict
 from batchbus.jobs import Origin
@@ -60,18 +59,19 @@ class Recorder:
                 raise refused
         return receipt
 
-    async def judge(self, command: Command) -> list[Problem]:
+    async def judge(self, command: Command) -> Verdict:
         return await self.verdict(command.origin, await self.store(command))
 
-    async def verdict(self, origin: Origin, receipt: Receipt) -> list[Problem]:
-        if receipt.refusals is None:
+    async def verdict(self, origin: Origin, receipt: Receipt) -> Verdict:
+        if receipt.verdict is None:
             try:
                 async with asyncio.timeout(_VERDICT_SECONDS):
                     await self._judged.setdefault((origin.user, origin.key), asyncio.Event()).wait()
             except TimeoutError:
                 cause = "the request is stored, not yet applied: the planner or the negotiator is down or behind"
                 raise Refused(Code.PENDING, cause, "it takes effect once they are back") from None
-        return receipt.refusals or []
+        assert receipt.verdict
+        return receipt.verdict
 
     async def commit(self) -> None:
         """A batch is whatever gathered while the last append was in flight."""

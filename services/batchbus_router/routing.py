@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from batchbus import limits
 from batchbus.calculator import above_maximum, normalise_request
 from batchbus.catalog import Catalog, Queue
+from batchbus.ids import reservation_in
 from batchbus.refusal import Code, Refused
 from batchbus.request import Request
 from batchbus.values import format_duration
@@ -57,6 +58,13 @@ class Routing:
                 who = "batchbus" if name in _DERIVED else f"the site's {resource.settable_by}"
                 raise Refused(Code.READ_ONLY, f"{name} is set by {who}", "leave it out").concerning(name)
 
+    def gang(self, asked: dict[str, str], queue: str, manager: bool) -> Request:
+        """One gang of a reservation. Rules, defaults and bounds are for jobs: only the queue's allocation counts."""
+        limits.check("the resource list", sum(len(name + text) for name, text in asked.items()), limits.RESOURCE_BYTES)
+        draft = build(asked, Queue(queue), self.catalog)
+        self.check_may_set(draft.named, manager)
+        return self._checked(draft, Queue(queue), Ask(tuple(asked.items())))[0]
+
     def _route(self, ask: Ask, destination: str, facts: Facts) -> Routed:
         limits.check("the resource list", sum(len(name + text) for name, text in ask.resources), limits.RESOURCE_BYTES)
         return self._enter(self.catalog.find_queue(destination), ask, facts, (), [])
@@ -76,7 +84,12 @@ class Routing:
         for rule in () if queue.route_to else self._rules:
             did_fire, target = rule.run(draft, queue, facts)
             fired += [rule.rule.name] * did_fire
-            if target and not settled and (other := self.catalog.find_queue(target)) is not queue:
+            if (
+                target
+                and not settled
+                and not reservation_in(queue.name)
+                and (other := self.catalog.find_queue(target)) is not queue
+            ):
                 routed = self._enter(other, ask, facts, path, tried)
                 return replace(routed, rules=tuple(dict.fromkeys((rule.rule.name, *routed.rules))))
             settled = settled or bool(target)
@@ -94,7 +107,7 @@ class Routing:
         raise Refused(Code.OVER_LIMIT, f"no queue that {queue.name} routes to takes this job ({'; '.join(reasons)})")
 
     def _checked(self, draft: Draft, queue: Queue, ask: Ask) -> tuple[Request, Request]:
-        resources, allocation = self.catalog.resources, self.catalog.allocation
+        resources, allocation = self.catalog.resources, self.catalog.allocation_for(queue.name)
         check_walltimes(draft.resources)
         _cap_shrinking(draft, queue)
         request = replace(draft.request(queue.name, dict(ask.resources), resources), requirements=ask.requirements)
@@ -108,22 +121,20 @@ class Routing:
         for name, total in rounded.totals.items():
             if isinstance(total, int) and total > limits.LARGEST_NUMBER:
                 raise Refused(Code.BAD_VALUE, f"the job's total {name} is too large").concerning(name)
-        for bounds, word, sign in ((queue.max, "most", 1), (queue.min, "least", -1)):
-            for name, bound in bounds.items():
-                total = rounded.totals.get(name, 0 if resources[name].consumable else bound)
-                if isinstance(total, int | float) and sign * total > sign * bound:
-                    shown = resources[name].format(total)
-                    if total != request.totals.get(name, 0):
-                        shown += " once rounded up"
-                    cause = f"{name}={shown}, and queue {queue.name} takes at {word} {resources[name].format(bound)}"
-                    raise Refused(Code.OVER_LIMIT, cause, "change it, or choose another queue").concerning(name)
+        if passed := queue.bound_passed(rounded.totals, resources):
+            name, above = passed
+            total, bound = rounded.totals.get(name, 0), (queue.max if above else queue.min)[name]
+            shown = resources[name].format(total) + " once rounded up" * (total != request.totals.get(name, 0))
+            limit = f"{'most' if above else 'least'} {resources[name].format(bound)}"
+            cause = f"{name}={shown}, and queue {queue.name} takes at {limit}"
+            raise Refused(Code.OVER_LIMIT, cause, "change it, or choose another queue").concerning(name)
         return request, rounded
 
 
 def _check_entry(queue: Queue, user: str) -> None:
     if not queue.enabled:
         raise Refused(Code.QUEUE_DISABLED, f"queue {queue.name} is not taking jobs").concerning("queue")
-    if queue.users is not None and user not in queue.users:
+    if not queue.admits(user):
         raise Refused(Code.NO_ACCESS, f"{user} may not use queue {queue.name}").concerning("queue")
 
 

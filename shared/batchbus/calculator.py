@@ -1,5 +1,8 @@
 """Normalisation in exact integers: raise to the minimum, round up to the increment, never shrink."""
 
+from collections.abc import Mapping
+from fractions import Fraction
+
 from msgspec.structs import replace
 
 from batchbus.catalog import Allocation
@@ -25,6 +28,12 @@ def normalise(needs: dict[str, int], allocation: Allocation) -> dict[str, int]:
 def above_maximum(needs: dict[str, int], allocation: Allocation) -> str | None:
     """The first resource of which a chunk asks more than it may have."""
     return next((name for name, most in allocation.maximum.items() if needs.get(name, 0) > most), None)
+
+
+def share_of(amounts: Mapping[str, int], share: Fraction, steps: Mapping[str, int]) -> dict[str, int]:
+    """Multiplied, and normalised down to whole steps."""
+    exact = ((name, amount * share.numerator // share.denominator) for name, amount in amounts.items())
+    return {name: amount - amount % (steps.get(name) or 1) for name, amount in exact}
 
 
 def normalise_request(request: Request, allocation: Allocation) -> Request:

@@ -1,10 +1,11 @@
 """The catalog: everything that a site file says, checked and typed, as one versioned value."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct, field
 
-from batchbus.ids import names_server
+from batchbus.ids import names_server, reservation_in
 from batchbus.refusal import Code, Refused, did_you_mean, quoted
 from batchbus.resources import BUILT_IN, Resource
 from batchbus.values import Value
@@ -33,6 +34,33 @@ class Queue(Struct, frozen=True, omit_defaults=True):
     users: list[str] | None = None
     enabled: bool = True
     started: bool = True
+    allocation: Allocation | None = None  # In place of the site's.
+    reservable: float = 0  # The percentage of the cluster that its reservations may hold.
+
+    def admits(self, user: str) -> bool:
+        return self.users is None or user in self.users
+
+    def bound_passed(self, totals: Mapping[str, Value], resources: Mapping[str, Resource]) -> tuple[str, bool] | None:
+        """A resource of which a job has too much (True) or too little."""
+        for bounds, sign in ((self.max, 1), (self.min, -1)):
+            for name, bound in bounds.items():
+                total = totals.get(name, 0 if resources[name].consumable else bound)
+                if isinstance(total, int | float) and sign * total > sign * bound:
+                    return name, sign > 0
+        return None
+
+
+class ReservationRules(Struct, frozen=True, omit_defaults=True):
+    """Shares are percentages of a plan, and times are seconds."""
+
+    users: list[str] = []  # Beside managers. "*" is everyone.
+    step: int = 1
+    instant: float = 100
+    average: float = 100
+    window: int = 86400
+    move_to: str = ""
+    grace: int = 30
+    ahead: int | None = None
 
 
 class Rule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -75,17 +103,32 @@ class Catalog(Struct, frozen=True):
     quotas: list[Quota] = []
     projects: dict[str, list[str] | None] = {}  # Who may charge each. None is everyone.
     policy: Policy = "default"
+    reservations: ReservationRules = ReservationRules()
     start_requirements: str = ""  # HTCondor's APPEND_REQUIREMENTS, with its macros expanded.
     # The files, as their author wrote them.
     source: str = ""
     condor_config: str | None = None
 
+    def may_charge(self, user: str, project: str) -> bool:
+        users = self.projects.get(project, [])
+        return not (self.projects and project) or users is None or user in users
+
     def waiting_cap(self, user: str) -> Quota | None:
         caps = (quota for quota in self.quotas if quota.waiting is not None)
         return next((quota for quota in caps if quota.users is None or user in quota.users), None)
 
+    @property
+    def plans(self) -> dict[str, float]:
+        """Each reservable queue's percentage. If the site names none, the whole cluster is the default queue's."""
+        return {name: queue.reservable for name, queue in self.queues.items() if queue.reservable} or {
+            self.default_queue: 100
+        }
+
+    def allocation_for(self, queue: str) -> Allocation:
+        return (self.queues[queue].allocation if queue in self.queues else None) or self.allocation
+
     def runs_jobs(self, queue: str) -> bool:
-        return queue in self.queues and not self.queues[queue].route_to
+        return not self.queues[queue].route_to if queue in self.queues else bool(reservation_in(queue))
 
     def find_queue(self, destination: str) -> Queue:
         """The queue named as queue, queue@server or @server."""
@@ -93,6 +136,8 @@ class Catalog(Struct, frozen=True):
         if server and not names_server(server, self.name):
             raise Refused(Code.UNKNOWN_QUEUE, f"there is no server {quoted(server)}", f"this one is {self.name}")
         name = name or self.default_queue
+        if number := reservation_in(name.partition(".")[0]):
+            return Queue(f"R{number}")
         queue = self.queues.get(name) or next((q for q in self.queues.values() if q.name.lower() == name.lower()), None)
         if queue is None:
             fix = did_you_mean(name, self.queues) or f"the queues are {', '.join(self.queues)}"

@@ -8,8 +8,9 @@ from batchbus.api import Problem
 from batchbus.bundle import Bundle
 from batchbus.catalog import Catalog
 from batchbus.ids import WHOLE
-from batchbus.jobs import BackfillHold, Origin, Outcome, Slot, Spec, Stop
-from batchbus.request import Request
+from batchbus.jobs import BackfillHold, Origin, Outcome, Spec, Stop
+from batchbus.request import Request, Slot
+from batchbus.reservations import Booking, Definition, Denial, Ending
 from batchbus.values import Value
 
 Ranges = list[tuple[int, int, int]]
@@ -66,7 +67,38 @@ class ApplySite(Event):
     catalog: Catalog
 
 
-Command = Submitted | Alter | Control | MarkNodes | ApplySite
+class Reserve(Event):
+    """A new reservation, or with a number an update. The planner fills in its proposal or its denial."""
+
+    origin: Origin
+    definition: Definition
+    reservation: int = 0
+    bookings: list[Booking] = []
+    denial: Denial | None = None
+
+
+class Unreserve(Event):
+    origin: Origin
+    reservations: list[int]
+
+
+class Rebooked(Event):
+    """The plan was repaired."""
+
+    reservation: int
+    bookings: list[Booking]
+    why: str
+
+
+class Repair(Event):
+    """The planner's own command, worked out from the plan at `version`."""
+
+    origin: Origin
+    version: int
+    changes: list[Rebooked]
+
+
+Command = Submitted | Alter | Control | MarkNodes | ApplySite | Reserve | Unreserve | Repair
 
 
 class Elected(Event):
@@ -76,6 +108,21 @@ class Elected(Event):
 class Verdict(Event):
     origin: Origin
     refusals: list[Problem] = []
+    reservation: int = 0  # As in PBS, one that is denied has a number too.
+    denial: Denial | None = None
+
+
+class Booked(Event):
+    reservation: int
+    origin: Origin
+    definition: Definition
+    bookings: list[Booking]
+
+
+class Unbooked(Event):
+    reservation: int
+    ending: Ending
+    why: str
 
 
 class CatalogChanged(Event):
@@ -106,6 +153,7 @@ class Altered(Event):
     spec: Spec
     request: Request
     by: str
+    index: int = WHOLE
 
 
 class Held(Event):
@@ -161,6 +209,9 @@ Decision = (
     Submitted
     | Elected
     | Verdict
+    | Booked
+    | Rebooked
+    | Unbooked
     | CatalogChanged
     | NodeUp
     | NodeDown

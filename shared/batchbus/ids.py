@@ -30,6 +30,26 @@ def parse_id(text: str, server: str) -> tuple[int, list[range] | None]:
     return int(match[1]), parse_indices(match[2]) if match[2] else None
 
 
+def reservation_id(number: int, server: str) -> str:
+    return f"R{number}.{server}"
+
+
+def reservation_in(queue: str) -> int:
+    """The number of the reservation whose queue this is, or 0."""
+    return int(queue[1:]) if re.fullmatch(r"[Rr][0-9]{1,15}", queue) else 0
+
+
+def parse_reservation_id(text: str, server: str) -> int:
+    name, _, suffix = text.partition("@")[0].partition(".")
+    if not (number := reservation_in(name)) or (suffix and not names_server(suffix, server)):
+        raise unknown_reservation(text, server)
+    return number
+
+
+def unknown_reservation(text: str, server: str) -> Refused:
+    return Refused(Code.UNKNOWN_RESERVATION, f"Unknown Reservation Id {text[:80]}" + f".{server}" * ("." not in text))
+
+
 def parse_indices(text: str) -> list[range]:
     """1-10, 1-10:3, 5, or a list of those."""
     parts = text.split(",")

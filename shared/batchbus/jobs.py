@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from batchbus.ids import WHOLE, format_id
 from batchbus.indices import Indices
-from batchbus.request import Request
+from batchbus.request import Request, Slot
 
 DependencyKind = Literal["after", "afterok", "afternotok", "afterany"]
 Cause = Literal["exit", "signal", "walltime", "stopped", "deleted", "dependency", "not_started", "lost", "members"]
@@ -17,6 +17,8 @@ JobKey = tuple[int, int]  # The job's number, and its index or WHOLE.
 INDEX_MARK = "^array_index^"
 # A job with no walltime is planned for as if it had this one.
 NO_LIMIT = 1e12
+# PBS's exit statuses for jobs that did not end by themselves.
+DELETED_STATUS, NOT_STARTED_STATUS, LOST_STATUS, WALLTIME_STATUS = 271, -1, -4, -29
 
 
 class Origin(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -78,14 +80,6 @@ class Blob(Struct, frozen=True, weakref=True):
     data: bytes
 
 
-class Slot(Struct, frozen=True, array_like=True, gc=False):
-    """`count` of the request's chunk number `chunk`, on one node."""
-
-    node: str
-    chunk: int
-    count: int
-
-
 class Stop(Struct, frozen=True, omit_defaults=True):
     by: str
     rerun: bool = False
@@ -97,6 +91,7 @@ class Run(Struct, gc=False):
     slots: list[Slot]
     started: float
     walltime: int | None  # What it was given, which is less than it asked for if it shrank to fit.
+    usage: dict[str, int]  # What quotas and fair share charge it.
     version: int = 0
     stop: Stop | None = None
     signals: tuple[int, ...] = ()

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
-from batchbus.classad import Expression, compile_expression, truth
+from batchbus.classad import ERROR, Expression, compile_expression, truth
 from batchbus.jobs import Job
 from batchbus.limits import KIB, MIB
 from batchbus.nodes import Node
@@ -19,7 +19,7 @@ NODE_NAMES = frozenset((*_OF_NODE, *(f"total{name}" for name in _OF_NODE), "mach
 REQUEST_NAMES = frozenset(_OF_JOB)
 USER_NAMES = frozenset(("owner", "queue", "project", "submitteruserresourcesinuse"))
 # Enough for any sane expression, and little enough that one can be tried on every node.
-_USER_STEPS = 4 * KIB
+_USER_STEPS = 16 * KIB
 compiled = lru_cache(4096)(compile_expression)
 
 
@@ -37,12 +37,22 @@ def meeting_own(request: Request, nodes: Collection[Node]) -> Collection[Node]:
     """The nodes that meet the job's requirements."""
     if not request.requirements:
         return nodes
-    expression, verdicts = compiled(request.requirements), request.verdicts
+    expression, ad = compiled(request.requirements), _request_ad(request)
+    verdicts = _verdicts(request.requirements, *(ad[name] for name in sorted(expression.names & REQUEST_NAMES)))
     for node in nodes:
         if node.name not in verdicts or verdicts[node.name][0] is not node.resources:
-            value = expression.evaluate(_request_ad(request), _node_ad(node), _USER_STEPS)
-            verdicts[node.name] = node.resources, truth(value) is True
+            verdicts[node.name] = node.resources, truth(expression.evaluate(ad, _node_ad(node), _USER_STEPS)) is True
     return [node for node in nodes if verdicts[node.name][1]]
+
+
+@lru_cache(1024)
+def _verdicts(*expression_and_values: object) -> dict[str, tuple[object, bool]]:
+    """Remembers whether each node, as it was then declared, meets an expression."""
+    return {}
+
+
+def gives_error(request: Request, node: Node) -> bool:
+    return truth(compiled(request.requirements).evaluate(_request_ad(request), _node_ad(node), _USER_STEPS)) is ERROR
 
 
 def cores_in_use(state: State, user: str) -> int:
@@ -59,11 +69,11 @@ def _reads_nodes(expression: Expression) -> bool:
     return not expression.names <= REQUEST_NAMES | USER_NAMES
 
 
-def site_allows(state: State, job: Job) -> bool:
-    """Whether APPEND_REQUIREMENTS holds on any node, with the usage of this moment."""
+def site_allows(state: State, job: Job, idle: bool = False) -> bool:
+    """Whether APPEND_REQUIREMENTS holds on any node, with the usage of this moment or with none."""
     if not (text := state.catalog.start_requirements):
         return True
-    expression, ad = compiled(text), _site_ad(state, job)
+    expression, ad = compiled(text), _site_ad(state, job) | ({"submitteruserresourcesinuse": 0.0} if idle else {})
     targets = map(_node_ad, state.nodes.values()) if _reads_nodes(expression) and state.nodes else [{}]
     return any(truth(expression.evaluate(ad, target)) is True for target in targets)
 

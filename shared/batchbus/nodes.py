@@ -8,6 +8,7 @@ from batchbus.jobs import Job, JobKey
 from batchbus.refusal import Code, Refused
 from batchbus.request import LAYOUT
 from batchbus.resources import Resource, find
+from batchbus.steps import Steps
 from batchbus.values import Value
 
 # A node that declares no vmem does not limit it.
@@ -28,6 +29,7 @@ class Node(Struct, eq=False):
     comment: str = ""
     fault: str = ""  # What is wrong with its declaration.
     changed: float = 0.0
+    timeline: Steps | None = None  # Kept by State.timeline.
 
     @property
     def usable(self) -> bool:

@@ -192,7 +192,7 @@ def _entries(
             yield f"-W {name}", _ATTRIBUTES.get(name), text.strip()
 
 
-def parse_start_time(text: str, now: float) -> int:
+def parse_start_time(text: str, now: float, letter: str = "a") -> int:
     """[[[[CC]YY]MM]DD]hhmm[.SS] in local time. Without a year, the next time that the clock shows it."""
     from datetime import datetime, timedelta
 
@@ -213,4 +213,4 @@ def parse_start_time(text: str, now: float) -> int:
         except ValueError:
             pass
     fix = "write [[[[CC]YY]MM]DD]hhmm[.SS], like 1730 or 203501021730"
-    raise _bad(f"-a: {quoted(text)} is not a time", fix).concerning("start_after")
+    raise _bad(f"-{letter}: {quoted(text)} is not a time", fix).concerning("start_after")

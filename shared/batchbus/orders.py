@@ -3,7 +3,8 @@
 from msgspec import Struct, field
 
 from batchbus.bundle import Bundle
-from batchbus.jobs import Origin, Outcome, Slot
+from batchbus.jobs import Origin, Outcome
+from batchbus.request import Slot
 
 HEARTBEAT_SECONDS = 3.0
 SILENCE_SECONDS = 15.0

@@ -6,10 +6,9 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from batchbus.jobs import Slot
 from batchbus.nodes import Node
 from batchbus.packing import Bin, TooHard, pack
-from batchbus.request import Chunk, Request
+from batchbus.request import Chunk, Request, Slot
 from batchbus.values import Value
 
 # What a node can give to a job, or None if it can give nothing.
@@ -25,6 +24,7 @@ class Shortage(Struct, frozen=True):
     nodes: int
     fitted: int
     wanted: int
+    selectors: dict[str, Value] = {}
 
 
 def free_room(request: Request) -> Room:
@@ -64,35 +64,37 @@ def shortage(request: Request, nodes: Collection[Node], room: Room) -> Shortage:
     wanted = sum(chunk.count for chunk in request.chunks)
     tries = [(*_fill(request, group, room), group) for group in _groups(request, nodes)]
     if not tries:
-        return Shortage(request.place.group, "any value", None, len(nodes), 0, wanted)
+        return Shortage(request.place.group, 1, None, len(nodes), 0, wanted, {request.place.group: "any value"})
     slots, short, group = max(tries, key=lambda attempt: sum(slot.count for slot in attempt[0]))
     chunk = request.chunks[short or 0]
-    taken: dict[str, Counter[str]] = {}
-    for slot in slots:
-        needs = request.chunks[slot.chunk].needs
-        taken.setdefault(slot.node, Counter()).update({name: amount * slot.count for name, amount in needs.items()})
+    taken = request.amounts(slots)
     packed = request.place.arrangement == "pack"
     needs = {name: request.usage[name] for name in chunk.needs} if packed else chunk.needs
     selectors: Counter[str] = Counter()
     lacking: dict[str, list[int]] = {}
     for node in nodes if packed else group:
-        if selector := mismatch(chunk, node):
+        if selector := next(
+            filter(None, (mismatch(part, node) for part in (request.chunks if packed else [chunk]))), None
+        ):
             selectors[selector] += 1
         elif (has := room(node)) is None or (node.name in taken and request.place.scattered):
             lacking.setdefault("nodes", []).append(0)
         else:
-            used = Counter() if packed else taken.get(node.name, Counter())
+            used = {} if packed else taken.get(node.name, {})
             for name, amount in needs.items():
-                if (left := has.get(name, 0) - used[name]) < amount:
+                if (left := has.get(name, 0) - used.get(name, 0)) < amount:
                     lacking.setdefault(name, []).append(max(left, 0))
     fitted = sum(slot.count for slot in slots)
     # A node that matches and is full says more than one that does not match.
     if lacking:
         name = max(lacking, key=lambda name: len(lacking[name]))
         return Shortage(name, needs.get(name, 1), max(lacking[name]), len(lacking[name]), fitted, wanted)
+    # It is the selectors together that no node meets, and of a packed job those of all its chunks.
+    picky = request.chunks if packed else [chunk]
+    together = {n: value for part in picky for n, value in part.wants.items()}
+    together |= {n: [f"^{value}" for value in avoided] for part in picky for n, avoided in part.avoids.items()}
     name, count = selectors.most_common(1)[0] if selectors else ("nodes", 0)
-    need = chunk.wants.get(name, [f"^{value}" for value in chunk.avoids.get(name, ())])
-    return Shortage(name, need, None, count, fitted, wanted)
+    return Shortage(name, 1, None, count, fitted, wanted, together)
 
 
 def mismatch(chunk: Chunk, node: Node) -> str | None:
@@ -124,15 +126,20 @@ def _listed(value: Value) -> list[str]:
     return value if isinstance(value, list) else [str(value)]
 
 
+def groups_of(request: Request, nodes: Collection[Node]) -> Iterable[Collection[Node]]:
+    """The sets of nodes that share a value of the resource that the job is grouped by."""
+    if not (name := request.place.group):
+        return (nodes,)
+    by_value: dict[str, list[Node]] = {}
+    for node in nodes:
+        for value in _listed(node.resources.get(name, [])):
+            by_value.setdefault(value, []).append(node)
+    return by_value.values()
+
+
 def _groups(request: Request, nodes: Collection[Node]) -> Iterable[Collection[Node]]:
     """The sets of nodes that could each hold the whole job."""
-    groups: Iterable[Collection[Node]] = (nodes,)
-    if name := request.place.group:
-        by_value: dict[str, list[Node]] = {}
-        for node in nodes:
-            for value in _listed(node.resources.get(name, [])):
-                by_value.setdefault(value, []).append(node)
-        groups = by_value.values()
+    groups = groups_of(request, nodes)
     if request.place.arrangement == "pack" and (len(request.chunks) > 1 or request.chunks[0].count > 1):
         return ((node,) for group in groups for node in group)
     return groups

@@ -34,8 +34,8 @@ class Quotas:
         return self._charged[key]
 
     def charge(self, job: Job, sign: int) -> None:
-        if self._quotas:
-            usage = job.request.usage
+        if self._quotas and job.run:
+            usage = job.run.usage
             for account in self.accounts(job):
                 for name in account.used:
                     account.used[name] += sign * usage.get(name, 0)

@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from batchbus.ids import reservation_in
 from batchbus.values import Value
 
 # These shape the job's processes. They say nothing about the nodes that it needs.
@@ -41,6 +42,14 @@ class Place(Struct, frozen=True, omit_defaults=True):
         return self.arrangement.endswith("scatter")
 
 
+class Slot(Struct, frozen=True, array_like=True, gc=False):
+    """`count` of the request's chunk number `chunk`, on one node."""
+
+    node: str
+    chunk: int
+    count: int
+
+
 class Request(Struct, frozen=True, omit_defaults=True, dict=True, weakref=True):
     """Equal requests are one object in a service, so jobs that share one can be told by identity."""
 
@@ -51,6 +60,19 @@ class Request(Struct, frozen=True, omit_defaults=True, dict=True, weakref=True):
     pooled: dict[str, int] = {}  # Job-wide, and used up from the site's pool.
     asked: dict[str, str] = {}  # What the user wrote. An alter or a move starts again from this.
     requirements: str = ""  # A ClassAd expression that each of its nodes must meet.
+
+    def amounts(self, slots: list[Slot]) -> dict[str, dict[str, int]]:
+        """What the slots use of each node."""
+        amounts: dict[str, dict[str, int]] = {}
+        for slot in slots:
+            here = amounts.setdefault(slot.node, {})
+            for name, amount in self.chunks[slot.chunk].needs.items():
+                here[name] = here.get(name, 0) + amount * slot.count
+        return amounts
+
+    @cached_property
+    def reservation(self) -> int:
+        return reservation_in(self.queue)
 
     @cached_property
     def usage(self) -> dict[str, int]:
@@ -87,11 +109,6 @@ class Request(Struct, frozen=True, omit_defaults=True, dict=True, weakref=True):
     def shape(self) -> str:
         """Equal for requests that fit in the same room, however long they run."""
         return repr((self.chunks, self.place, self.pooled, self.requirements))
-
-    @cached_property
-    def verdicts(self) -> dict[str, tuple[object, bool]]:
-        """Remembers whether each node, as it was then declared, meets the requirements."""
-        return {}
 
     @cached_property
     def walltime(self) -> int | None:

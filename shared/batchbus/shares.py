@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from batchbus.jobs import Job
 
-DAY = 86400
+HOUR, DAY = 3600, 86400
 _STARTS_HALF_LIFE = 600
 
 
@@ -19,7 +19,9 @@ class Tally(Struct):
     starts: float = 0.0  # Halving every ten minutes.
     updated: float = 0.0
     usual_run: float = 0.0  # Seconds: a geometric mean in which the latest run counts for half.
-    old_job_started: float = -math.inf  # When a job that had waited a day last started.
+    # The oldest job to have started in the last hour or so after waiting a day, and when it did.
+    old_job: int = 0
+    old_job_started: float = -math.inf
 
 
 class Shares:
@@ -45,18 +47,25 @@ class Shares:
         average = present + (tally.average - present) * 0.5 ** (elapsed / DAY)
         return present, average, tally.starts * 0.5 ** (elapsed / _STARTS_HALF_LIFE)
 
-    def charge(self, job: Job, sign: int, now: float) -> None:
+    def charge(self, job: Job, usage: Mapping[str, int], sign: int, now: float) -> None:
+        used = self._as_of(job, now).used
+        for name, amount in usage.items():
+            used[name] = used.get(name, 0) + sign * amount
+
+    def started(self, job: Job, now: float) -> None:
+        tally = self._as_of(job, now)
+        tally.waiting -= 1
+        tally.starts += 1
+        if now - job.origin.time > DAY and (job.id <= tally.old_job or now - tally.old_job_started >= HOUR):
+            tally.old_job, tally.old_job_started = job.id, now
+
+    def ran(self, job: Job, seconds: float) -> None:
+        tally, seconds = self.users[job.origin.user], max(seconds, 1)
+        tally.usual_run = math.sqrt(seconds * (tally.usual_run or seconds))
+
+    def _as_of(self, job: Job, now: float) -> Tally:
         tally = self.users[job.origin.user]
         if tally.updated != now:
             _, tally.average, tally.starts = self.lately(tally, now)
             tally.updated = now
-        used = tally.used
-        for name, amount in job.request.usage.items():
-            used[name] = used.get(name, 0) + sign * amount
-        if sign > 0:
-            tally.starts += 1
-            if now - job.origin.time > DAY:
-                tally.old_job_started = now
-        elif job.run:
-            ran = max(now - job.run.started, 1)
-            tally.usual_run = math.sqrt(ran * (tally.usual_run or ran))
+        return tally

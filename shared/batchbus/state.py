@@ -1,6 +1,7 @@
 """The cluster's state: a pure fold over DECIDED, the same in every service that follows it."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from enum import IntEnum
@@ -10,14 +11,16 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from batchbus import events
+from batchbus.calendar import Calendar
 from batchbus.catalog import Catalog
 from batchbus.ids import WHOLE
 from batchbus.indices import Indices
 from batchbus.jobs import BackfillHold, Blob, Dependency, DependencyKind, Job, JobKey, Members, Outcome, Run
-from batchbus.nodes import Node
+from batchbus.nodes import UNLIMITED, Node
 from batchbus.quotas import Quotas
-from batchbus.request import Request
+from batchbus.request import Request, Slot
 from batchbus.shares import Shares
+from batchbus.steps import Steps
 
 
 class Fate(IntEnum):
@@ -47,6 +50,11 @@ class State:
         self.nodes: dict[str, Node] = {}
         self.open_nodes: dict[Node, None] = {}  # Those that are usable and have a free cpu.
         self.hold: BackfillHold | None = None
+        self.calendar = Calendar(history)
+        self.reserved_jobs: dict[int, dict[Job, None]] = {}  # Those that run in each reservation.
+        self.elected = 0.0
+        self._usable: list[Node] | None = None
+        self._usable_capacity: Counter[str] | None = None
         self.jobs: dict[int, Job] = {}
         self.finished: dict[int, Job] = {}
         self.running: dict[JobKey, Job] = {}
@@ -61,7 +69,10 @@ class State:
         self._folds: dict[type, Callable[[Any], None]] = {
             events.Submitted: self._submitted,
             events.Elected: self._elected,
-            events.Verdict: lambda event: None,
+            events.Verdict: self._verdict,
+            events.Booked: self._calendar_changed,
+            events.Rebooked: self._calendar_changed,
+            events.Unbooked: self._calendar_changed,
             events.CatalogChanged: self._catalog_changed,
             events.NodeUp: self._node_up,
             events.NodeDown: self._node_down,
@@ -102,8 +113,53 @@ class State:
             number: {fork.jobs[job.id] for job in jobs if job.id in fork.jobs}
             for number, jobs in self._dependents.items()
         }
+        fork.calendar = self.calendar.copy()
+        fork.reserved_jobs = {
+            n: {fork.running[job.key]: None for job in jobs} for n, jobs in self.reserved_jobs.items()
+        }
         fork._count_quotas()
         return fork
+
+    def timeline(self, node: Node) -> Steps:
+        """What reservations hold of a node, and what other jobs do until their walltimes end. It is never changed."""
+        if node.timeline is None:
+            node.timeline = steps = self.calendar.tracks.get(node.name, Steps()).copy()
+            for job in node.jobs.values():
+                if job.run and not job.request.reservation:
+                    own = [slot for slot in job.run.slots if slot.node == node.name]
+                    steps.add(-math.inf, job.run.end, self.taken(job.request, own)[node.name])
+        return node.timeline
+
+    def taken(self, request: Request, slots: list[Slot]) -> dict[str, dict[str, int]]:
+        """What the slots keep from others on each node."""
+        if request.place.exclusive:
+            return {slot.node: self.whole(self.nodes[slot.node]) for slot in slots}
+        return request.amounts(slots)
+
+    def usage(self, request: Request, slots: list[Slot]) -> dict[str, int]:
+        """A job that has nodes to itself is charged all that they have."""
+        if not request.place.exclusive:
+            return request.usage
+        whole = sum(map(Counter, self.taken(request, slots).values()), Counter[str]())
+        return request.usage | whole
+
+    def whole(self, node: Node) -> dict[str, int]:
+        """All that can be used up on a node."""
+        resources = self.catalog.resources
+        limited = ((name, amount) for name, amount in node.capacity.items() if amount != UNLIMITED.get(name))
+        return {name: amount for name, amount in limited if name in resources and resources[name].consumable}
+
+    def usable_nodes(self) -> list[Node]:
+        if self._usable is None:
+            self._usable = [node for node in self.nodes.values() if node.usable]
+        return self._usable
+
+    def usable_capacity(self) -> Counter[str]:
+        if self._usable_capacity is None:
+            self._usable_capacity = Counter()
+            for node in self.usable_nodes():
+                self._usable_capacity.update(node.capacity)
+        return self._usable_capacity
 
     def jobs_in(self, event: events.Submitted) -> Iterator[Job]:
         requests = [self._shared(request) for request in event.bundle.requests]
@@ -147,11 +203,26 @@ class State:
         for node in self.nodes.values():
             node.up = False
         self.open_nodes.clear()
+        self.elected = self.time
+        self._capacity_changed()
+
+    def _capacity_changed(self) -> None:
+        self._usable = self._usable_capacity = None
+        self.calendar.version += 1
+
+    def _verdict(self, event: events.Verdict) -> None:
+        self.calendar.last_id = max(self.calendar.last_id, event.reservation)
+
+    def _calendar_changed(self, event: events.Booked | events.Rebooked | events.Unbooked) -> None:
+        for track in self.calendar.apply(event, self.time, self.catalog.reservations.window):
+            if isinstance(track, str):
+                self.nodes[track].timeline = None
 
     def _catalog_changed(self, event: events.CatalogChanged) -> None:
         for catalog, sign in ((self.catalog, -1), (event.catalog, 1)):
             self.shares.add_capacity({name: resource.available for name, resource in catalog.resources.items()}, sign)
         self.catalog = event.catalog
+        self._capacity_changed()
         self._count_quotas()
 
     def _count_quotas(self) -> None:
@@ -167,18 +238,22 @@ class State:
         node.incarnation, node.declared, node.fault = event.incarnation, event.declared, event.fault
         node.up, node.changed = True, self.time
         self._index(node)
+        self._capacity_changed()
 
     def _node_down(self, event: events.NodeDown) -> None:
         node = self.nodes[event.node]
         node.up, node.changed = False, self.time
         self._index(node)
+        self._capacity_changed()
 
     def _node_marked(self, event: events.NodeMarked) -> None:
         node = self.nodes[event.node]
         node.offline, node.comment, node.changed = event.offline, event.comment, self.time
         self._index(node)
+        self._capacity_changed()
 
     def _index(self, node: Node) -> None:
+        node.timeline = None
         if node.free.get("ncpus", 0) > 0 and node.usable and not node.exclusive:
             self.open_nodes[node] = None
         else:
@@ -188,14 +263,17 @@ class State:
         self.hold = event.hold
 
     def _altered(self, event: events.Altered) -> None:
-        job = self.jobs[event.job]
-        self._unlink(job)
-        if job.run and event.request.walltime != job.request.walltime:
-            job.run.walltime = event.request.walltime
-        job.spec, job.request = event.spec, self._shared(event.request)
-        if job.run:
-            job.run.version += 1
+        job = self.running.get((event.job, event.index)) or self.jobs[event.job]
+        if run := job.run:
+            # Its walltime is on timelines, and its queue decides which quotas and which reservation it counts in.
+            self._occupy(job, run, -1)
+            if event.request.walltime != job.request.walltime:
+                run.walltime = event.request.walltime
+            job.spec, job.request, run.version = event.spec, self._shared(event.request), run.version + 1
+            self._occupy(job, run, 1)
         else:
+            self._unlink(job)
+            job.spec, job.request = event.spec, self._shared(event.request)
             self._link(job)
         self._touch(job)
 
@@ -213,8 +291,8 @@ class State:
             job.attempts = members.attempts.pop(event.index, 0)
             self.on_change(whole)
         job.attempts += 1
-        job.run = Run(event.slots, self.time, event.walltime)
-        self.shares.users[job.origin.user].waiting -= 1
+        job.run = Run(event.slots, self.time, event.walltime, self.usage(job.request, event.slots))
+        self.shares.started(job, self.time)
         self._occupy(job, job.run, 1)
         self._touch(job)
         if event.job in self._dependents and (members is None or members.began == self.time):
@@ -253,6 +331,7 @@ class State:
         job = members.running.pop(event.index) if members else whole
         if job.run:
             self._occupy(job, job.run, -1)
+            self.shares.ran(job, self.time - job.run.started)
         else:
             self.shares.users[job.origin.user].waiting -= 1
         self._finish(job, event.outcome)
@@ -318,11 +397,19 @@ class State:
         for name, amount in request.pooled.items():
             self.pool_used[name] += sign * amount
         self.quotas.charge(job, sign)
-        self.shares.charge(job, sign, self.time)
+        self.shares.charge(job, run.usage, sign, self.time)
         if sign > 0:
             self.running[key] = job
         else:
             del self.running[key]
+        if number := request.reservation:
+            jobs = self.reserved_jobs.setdefault(number, {})
+            if sign > 0:
+                jobs[job] = None
+            else:
+                del jobs[job]
+            if not jobs:
+                del self.reserved_jobs[number]
 
     def _link(self, job: Job) -> None:
         job.unmet = set(job.spec.depend) or None

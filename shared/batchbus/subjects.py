@@ -10,9 +10,9 @@ ROLL_CALL = "batchbus.rollcall"
 ROUTER_VERBS = (
     *("submit", "check", "preview", "alter"),
     *("delete", "hold", "release", "signal", "rerun"),
-    *("mark", "apply"),
+    *("mark", "apply", "reserve", "unreserve"),
 )
-AGGREGATOR_VERBS = ("jobs", "wait", "explain", "nodes", "status", "site", "lml")
+AGGREGATOR_VERBS = ("jobs", "wait", "explain", "nodes", "reservations", "status", "site", "lml")
 
 
 def token(name: str) -> str:

@@ -1,17 +1,25 @@
-"""Nodes over time: when a waiting job could start at the latest, and what may run meanwhile without delaying it."""
+"""What a job may take now without being in the way of a reservation or the backfill hold, and when else it fits."""
 
+import math
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
-from itertools import chain, groupby
+from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
-from batchbus.jobs import BackfillHold, Job, Slot
+from batchbus.jobs import NO_LIMIT, BackfillHold, Job
 from batchbus.matching import matching
 from batchbus.nodes import Node
-from batchbus.placement import fits, free_room, place
-from batchbus.request import Request
+from batchbus.placement import free_room, place
+from batchbus.request import Request, Slot
+from batchbus.reservations import POOL, Reservation, Track
+from batchbus.searching import Limit, Window, find, room_over
 from batchbus.state import State
+from batchbus.steps import Steps
+
+# Longer than any hold is away.
+_FOR_EVER = 4 * NO_LIMIT
+_LONGEST_SHRUNK = 5 * 365 * 86400
 
 
 class Fit(Struct, frozen=True):
@@ -19,18 +27,36 @@ class Fit(Struct, frozen=True):
     walltime: int | None
 
 
+def pool_size(state: State) -> dict[str, int]:
+    return {name: resource.available for name, resource in state.catalog.resources.items() if resource.available}
+
+
 def pool_free(state: State, name: str) -> int:
     resource = state.catalog.resources.get(name)
     return (resource.available if resource else 0) - state.pool_used[name]
 
 
+def pool_timeline(state: State) -> Steps:
+    steps = state.calendar.tracks.get(POOL, Steps()).copy()
+    for job in state.running.values() if +state.pool_used else ():
+        if job.run and job.request.pooled and not job.request.reservation:
+            steps.add(-math.inf, job.run.end, job.request.pooled)
+    return steps
+
+
 def nodes_to_try(state: State, job: Job) -> Collection[Node]:
     """A full node is of use only to a chunk that needs no cpu."""
-    return matching(state, job, state.open_nodes if job.request.all_need_cpus else state.nodes.values())
+    nodes = matching(state, job, state.open_nodes if job.request.all_need_cpus else state.nodes.values())
+    return smallest_first(nodes) if job.request.place.exclusive else nodes
+
+
+def smallest_first(nodes: Collection[Node]) -> list[Node]:
+    """For a job that is charged whole nodes."""
+    return sorted(nodes, key=lambda node: (node.capacity.get("ncpus", 0), node.capacity.get("mem", 0)))
 
 
 def fit_now(state: State, job: Job) -> Fit | None:
-    """Where the job could start, with no regard for the backfill hold."""
+    """Where the job could start, with no regard for what is promised to others."""
     request = job.request
     if any(need > pool_free(state, name) for name, need in request.pooled.items()):
         return None
@@ -38,107 +64,129 @@ def fit_now(state: State, job: Job) -> Fit | None:
     return Fit(slots, request.walltime) if slots else None
 
 
-def _add(amounts: dict[str, int], request: Request, slot: Slot, sign: int) -> None:
-    for name, amount in request.chunks[slot.chunk].needs.items():
-        amounts[name] = amounts.get(name, 0) + sign * amount * slot.count
+def _least(one: Mapping[str, int], other: Mapping[str, int]) -> dict[str, int]:
+    return {name: min(amount, other.get(name, 0)) for name, amount in one.items()}
 
 
-def earliest_start(state: State, job: Job, by_end: Iterable[Job], now: float) -> BackfillHold | None:
-    """If every running job, given in order of their ends, uses all of its time."""
-    request = job.request
-    allowed = set(matching(state, job, [node for node in state.nodes.values() if node.usable]))
-    pool = Counter({name: pool_free(state, name) for name in request.pooled})
-    freed: dict[Node, dict[str, int]] = {}
-    gone: Counter[Node] = Counter()
-    at_first = free_room(request)
+def place_within(state: State, job: Job, held: Mapping[Track, Mapping[str, int]], idle: bool) -> list[Slot] | None:
+    """On what a reservation holds: as it is now, or as if `idle`."""
+    request, at_present = job.request, free_room(job.request)
 
     def room(node: Node) -> Mapping[str, int] | None:
-        if node not in freed:
-            return at_first(node)
-        return freed[node] if gone[node] == len(node.jobs) or not request.place.exclusive else None
+        # Only a node that is reserved whole can be had whole.
+        if request.place.exclusive and held[node.name].get("ncpus", 0) < node.capacity.get("ncpus", 0):
+            return None
+        free = node.capacity if idle else at_present(node)
+        return free and _least(free, {"vmem": free.get("vmem", 0)} | dict(held[node.name]))
 
-    # Placing is tried only once enough of the first chunk would fit, which is cheap to keep count of.
-    chunk = request.chunks[0]
-    most = 1 if request.place.scattered else chunk.count
-    idle = [node for node in (state.open_nodes if request.all_need_cpus else state.nodes.values()) if node in allowed]
-    counts = {node: fits(chunk, node, at_first(node), most) for node in idle}
-    count = sum(counts.values())
-    for end, ending in groupby(by_end, lambda other: max(other.run.end if other.run else now, now)):
-        touched: set[Node] = set()
-        for other in ending:
-            assert other.run
-            pool.update(other.request.pooled)
-            nodes = {state.nodes[slot.node] for slot in other.run.slots} & allowed
-            for slot in other.run.slots:
-                if (node := state.nodes[slot.node]) in nodes:
-                    _add(freed.setdefault(node, dict(node.free)), other.request, slot, 1)
-            gone.update(nodes)
-            touched |= nodes
-        for node in touched:
-            count -= counts.get(node, 0)
-            counts[node] = fits(chunk, node, room(node), most)
-            count += counts[node]
-        if count >= chunk.count and all(need <= pool[name] for name, need in request.pooled.items()):
-            # Nodes that are busy until then come first, which leaves the idle ones to other jobs.
-            slots = place(request, dict.fromkeys(chain(freed, idle)), room)
-            if slots:
-                return BackfillHold(job.id, end, slots)
-    return None
+    if any(need > held.get(POOL, {}).get(name, 0) for name, need in request.pooled.items()):
+        return None
+    return place(request, matching(state, job, [state.nodes[name] for name in held if isinstance(name, str)]), room)
 
 
-class Backfill:
-    """What may start beside a hold: a job that ends before it, or that uses only what the held job leaves over."""
+def take_from(held: dict[Track, Counter[str]], job: Job, sign: int = 1) -> None:
+    """Takes what a running job uses out of what its reservation holds."""
+    assert job.run
+    for track, amounts in (*job.request.amounts(job.run.slots).items(), (POOL, job.request.pooled)):
+        left = held.setdefault(track, Counter())
+        left.subtract({name: sign * amount for name, amount in amounts.items() if name != "vmem" or name in left})
 
-    def __init__(self, state: State, hold: BackfillHold, now: float) -> None:
+
+def fit_in_reservation(state: State, reservation: Reservation, job: Job, now: float) -> Fit | None:
+    left = reservation.held_at(now)
+    for other in state.reserved_jobs.get(reservation.id, ()):
+        take_from(left, other)
+    if any(need > pool_free(state, name) for name, need in job.request.pooled.items()):
+        return None
+    slots = place_within(state, job, left, idle=False)
+    return Fit(slots, job.request.walltime) if slots else None
+
+
+def clear_until(state: State, job: Job, start: float, end: float) -> bool:
+    """Whether a running job could keep what it has over a time for which no timeline counts it."""
+    assert job.run
+    request = job.request
+    wanted = [
+        (state.timeline(node), node.capacity, node.capacity if request.place.exclusive else amounts)
+        for name, amounts in request.amounts(job.run.slots).items()
+        if name in state.calendar.tracks and (node := state.nodes[name])
+    ]
+    wanted += [(pool_timeline(state), pool_size(state), request.pooled)] if request.pooled else []
+    return start >= end or all(steps.count(has, needs, 1, start, end, False)[0] for steps, has, needs in wanted)
+
+
+class Outlook:
+    """The timelines as of one moment, with the backfill hold on them if there is one."""
+
+    def __init__(self, state: State, now: float, hold: BackfillHold | None = None) -> None:
         self._state = state
+        self._now = now
         self._hold = hold
-        self._gap = hold.start - now
-        self._request = state.jobs[hold.job].request
-        self._slots: dict[str, list[Slot]] = {}
-        for slot in hold.slots:
-            self._slots.setdefault(slot.node, []).append(slot)
-        self._spare: dict[str, dict[str, int]] = {}
+        self._held: dict[str, dict[str, int]] = {}
+        self._with_hold: dict[str, tuple[Steps, Steps]] = {}
+        if hold:
+            self._request = state.jobs[hold.job].request
+            self._span = hold.start, hold.start + _duration(self._request)
+            self._held = state.taken(self._request, hold.slots)
 
     def fit(self, job: Job) -> Fit | None:
-        state, request = self._state, job.request
-        if not (anywhere := fit_now(state, job)) or (request.walltime is not None and request.walltime <= self._gap):
+        request = job.request
+        if not (anywhere := fit_now(self._state, job)) or not (self._hold or self._state.calendar.live):
             return anywhere
-        if all(need <= self._spare_in_pool(name) for name, need in request.pooled.items()):
-            at_present = free_room(request)
-            shut = request.place.exclusive or self._request.place.exclusive
+        if slots := self._place(job, request.walltime or _FOR_EVER):
+            return Fit(slots, request.walltime)
+        if request.least_walltime is None or not self._place(job, least := max(request.least_walltime, 1)):
+            return None
+        times = range(least, request.walltime or max(_LONGEST_SHRUNK, least + 1))
+        longest = times[bisect_left(times, True, key=lambda seconds: not self._place(job, seconds)) - 1]
+        return Fit(self._place(job, longest) or [], longest)
 
-            def room(node: Node) -> Mapping[str, int] | None:
-                if node.name not in self._slots:
-                    return at_present(node)
-                return None if shut or at_present(node) is None else self._spare_on(node)
+    def earliest(self, job: Job) -> BackfillHold | None:
+        """If every running job uses all of its time."""
+        state, request = self._state, job.request
+        # Nodes that are busy until then come first, which leaves the idle ones to other jobs.
+        usable = sorted(state.usable_nodes(), key=lambda node: not node.jobs)
+        limits = [Limit(pool_timeline(state), pool_size(state), request.pooled)] if request.pooled else []
+        found = find(
+            request,
+            matching(state, job, usable),
+            state.timeline,
+            limits,
+            Window(self._now, math.inf, _duration(request)),
+        )
+        return found and BackfillHold(job.id, *found)
 
-            if slots := place(request, nodes_to_try(state, job), room):
-                return Fit(slots, request.walltime)
-        least = request.least_walltime
-        return Fit(anywhere.slots, int(self._gap)) if least is not None and max(least, 1) <= self._gap else None
+    def _place(self, job: Job, seconds: float) -> list[Slot] | None:
+        state, request, at_present = self._state, job.request, free_room(job.request)
+        start, end = self._now, self._now + seconds
+        before_hold = not self._hold or end <= self._hold.start
 
-    def started(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            self._spare.pop(slot.node, None)
+        def room(node: Node) -> Mapping[str, int] | None:
+            free = at_present(node)
+            if free is None or (
+                node.name not in state.calendar.tracks and (before_hold or node.name not in self._held)
+            ):
+                return free
+            later = room_over(request, node, self._timeline(node), start, end)
+            return later and _least(free, later)
 
-    def _ends_in_time(self, job: Job) -> bool:
-        return job.run is not None and job.run.end <= self._hold.start
+        if request.pooled:
+            pool = pool_timeline(state)
+            if self._hold:
+                pool.add(*self._span, self._request.pooled)
+            if not pool.count(pool_size(state), request.pooled, 1, start, end, False)[0]:
+                return None
+        return place(request, nodes_to_try(state, job), room)
 
-    def _spare_on(self, node: Node) -> dict[str, int]:
-        if node.name not in self._spare:
-            then = dict(node.free)
-            for other in filter(self._ends_in_time, node.jobs.values()):
-                for slot in other.run.slots if other.run else ():
-                    if slot.node == node.name:
-                        _add(then, other.request, slot, 1)
-            for slot in self._slots[node.name]:
-                _add(then, self._request, slot, -1)
-            self._spare[node.name] = {name: min(free, then[name]) for name, free in node.free.items()}
-        return self._spare[node.name]
+    def _timeline(self, node: Node) -> Steps:
+        steps = self._state.timeline(node)
+        if node.name not in self._held:
+            return steps
+        if node.name not in self._with_hold or self._with_hold[node.name][0] is not steps:
+            self._with_hold[node.name] = steps, steps.copy()
+            self._with_hold[node.name][1].add(*self._span, self._held[node.name])
+        return self._with_hold[node.name][1]
 
-    def _spare_in_pool(self, name: str) -> int:
-        spare = pool_free(self._state, name)
-        if name not in self._request.pooled:
-            return spare
-        ending = filter(self._ends_in_time, self._state.running.values())
-        return spare + sum(job.request.pooled.get(name, 0) for job in ending) - self._request.pooled[name]
+
+def _duration(request: Request) -> float:
+    return max(min(request.shortest_walltime, NO_LIMIT), 1)

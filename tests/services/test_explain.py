@@ -73,7 +73,7 @@ def test_a_backfill_hold(site):
     wide, narrow = site.qsub("-l", "select=10,walltime=50"), site.qsub("-l", "walltime=2000")
     explanation = site.explain(narrow)
     assert (
-        f"it would delay job {wide}.batchbus, which is next and starts by {clock(site.now + 1000)}"
+        f"it would delay job {wide}.batchbus, which is next and is planned for {clock(site.now + 1000)}"
         in explanation.job.comment
     )
     assert explanation.estimated_start == site.now + 1050
@@ -94,7 +94,7 @@ def test_no_time_is_made_up_behind_a_job_with_no_walltime():
     site = Pipeline(nodes=["n1:ncpus=1"])
     site.qsub()
     explanation = site.explain(site.qsub())
-    assert explanation.estimated_start is None and "no walltime, such as 1.batchbus" in explanation.estimate
+    assert explanation.estimated_start is None and "jobs that have no walltime" in explanation.estimate
 
 
 @pytest.mark.parametrize("policy", ["fcfs", "easy", "default"])
@@ -129,3 +129,18 @@ def test_an_ended_job_has_its_history_and_its_cause(site):
         "started",
         "exceeded resource walltime (00:01:00)",
     ]
+
+
+def test_an_unrelated_job_with_no_walltime_is_not_blamed(site):
+    site.qsub()
+    assert "once all other jobs had ended" in site.explain(site.qsub("-l", "ngpus=1")).estimate
+
+
+def test_altering_the_job_with_the_backfill_hold_does_not_lose_the_reason_of_those_behind_it(site):
+    wide, narrow = site.qsub("-l", "select=10,walltime=50"), site.qsub("-l", "walltime=2000")
+    site.qalter(wide, "-N", "renamed")
+    assert f"it would delay job {wide}" in site.job(narrow).comment
+
+
+def test_selectors_that_no_node_meets_together_are_named_together(site):
+    assert "no node has arch=linux:host=n9" in site.job(site.qsub("-l", "select=1:arch=linux:host=n9")).comment

@@ -147,3 +147,49 @@ def test_a_regular_expression_that_would_backtrack_for_ever_is_answered():
     site = Pipeline()
     site.submit([JobRequest(script="", requirements=f'regexp("^(a+)+$", strcat("{"a" * 200}", name))')])
     assert "no node meets its requirements" in site.notes[0]
+
+
+def test_a_flood_yields_the_next_slot_even_to_a_user_who_holds_more():
+    site = Pipeline(nodes=["n1:ncpus=8"])
+    job(site, 5, 10**6, user="bob")
+    flood = site.qsub("-J", "1-10000", "-l", "walltime=60")
+    site.advance(60)
+    other = job(site, 1, 10**5, user="bob")
+    site.end_all([member for member in site.state.running.values() if member.id == flood])
+    assert (other, -1) in site.state.running
+
+
+def test_a_flooding_users_own_wide_job_starts_once_it_is_old():
+    site = Pipeline(nodes=["n1:ncpus=8"])
+    job(site, 3, 1000, user="bob")
+    wide = job(site, 8, 600)
+    site.qsub("-J", "1-5000", "-l", "ncpus=2,walltime=700")
+    while wide not in site.running:
+        if site.state.shares.users["bob"].waiting == 0:
+            job(site, 3, 1000, user="bob")
+        site.now = min(other.run.end for other in site.state.running.values())
+        site.end_all([other for other in site.state.running.values() if other.run.end <= site.now])
+        assert site.now - site.state.jobs[wide].origin.time < 86400 + 7200
+
+
+def test_a_job_that_can_never_run_earns_its_owner_no_turn():
+    site = Pipeline(nodes=FOUR)
+    running, bobs = job(site, 4, 100, user="carol"), job(site, 4, 3600, user="bob")
+    job(site, 4, 80000), site.qsub("-l", "ngpus=1,walltime=10")
+    site.end(running)
+    assert site.running == [bobs]
+
+
+def test_whole_nodes_are_charged_whole():
+    site = Pipeline('[[quotas]]\nname = "q"\nrunning = { ncpus = 10 }', ["big:ncpus=64", "a:ncpus=4", "b:ncpus=4"])
+    first, second, third = (site.qsub("-l", "select=1,place=excl") for _ in range(3))
+    assert (site.where(first), site.where(second)) == (["a"], ["b"]) and "8 in use" in site.job(third).comment
+    assert "Can Never Run: quota" in site.job(site.qsub("-l", "select=3,place=scatter:excl")).comment
+
+
+def test_a_user_who_is_taken_off_a_project_cannot_start_jobs_on_it():
+    site = Pipeline(PROJECTS.replace("{per}", "project"))
+    number = site.qsub("-h", "-P", "optics")
+    site.apply(PROJECTS.replace("{per}", "project").replace('"alice", ', ""))
+    site.control("release", number)
+    assert "may no longer charge project optics" in site.job(number).comment and site.running == []

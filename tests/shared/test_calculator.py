@@ -1,10 +1,11 @@
 import json
+from fractions import Fraction
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchbus.calculator import above_maximum, normalise
+from batchbus.calculator import above_maximum, normalise, share_of
 from batchbus.catalog import Allocation
 from tests.cluster import CASES
 
@@ -23,6 +24,11 @@ def test_normalising_gives_yarns_answer_except_that_nothing_is_shrunk(case):
     ask = named(case["ask"])
     result = "refuse" if above_maximum(ask, allocation) else list(normalise(ask, allocation).values())
     assert result == case["want"]
+
+
+@pytest.mark.parametrize("case", [case for case in ALL if case["op"] != "normalize"], ids=lambda case: case["id"])
+def test_a_share_is_exact_and_rounded_down(case):
+    assert list(share_of(named(case["resource"]), Fraction(case["by"]), named(case["step"])).values()) == case["want"]
 
 
 @pytest.mark.parametrize(("ask", "want"), [((-1024, -1), (1024, 1)), ((0, 0), (1024, 1)), ((1536, 0), (2048, 1))])

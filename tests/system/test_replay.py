@@ -60,6 +60,12 @@ def test_a_faulty_trace_is_refused_with_the_line(commands, saved, message):
     assert message in commands.run("batchbus", "replay", "trace", "--cpus", "4", status=1).stderr
 
 
+def test_a_trace_may_come_down_a_pipe_and_have_unknown_submit_times(commands):
+    piped = TRACE * 100 + "1 -1 0 10 1 -1 -1 1 10 -1 1 1\n"
+    figures = json.loads(commands.run("batchbus", "replay", "/dev/stdin", "--cpus", "4", "--json", input=piped).stdout)
+    assert (figures["jobs"], figures["dropped"]) == (300, 201)
+
+
 @pytest.mark.skipif(not KTH.exists(), reason="the KTH trace is not beside the project")
 def test_easy_matches_the_published_figure_and_the_default_halves_it(commands):
     easy, ours = replay(commands, str(KTH), "--cpus", "100", "--policy", "easy", "--policy", "default").values()

@@ -53,5 +53,6 @@ def plot(results: dict[str, Result], cpus: int, path: str) -> None:
     spread.set(xscale="log", xlabel="wait, hours", ylabel="share of jobs that waited no longer")
     waits.set(xlabel="day of submission", ylabel="mean wait, hours")
     busy.set(xlabel="day", ylabel="cpus in use, %", ylim=(0, 101))
-    spread.legend()
+    if spread.lines:
+        spread.legend()
     figure.savefig(path)

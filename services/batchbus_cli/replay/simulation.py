@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchbus import events
 from batchbus.bundle import Bundle, Entry
@@ -73,6 +74,7 @@ def simulate(arrivals: list[Arrival], cpus: int, catalog: Catalog, progress: Cal
         for event in negotiator.round(now, commands, [(_NODE, Report("", results))] if results else ()):
             if isinstance(event, events.Started):
                 arrival = waiting.pop(event.job)
+                arrival = replace(arrival, run=min(arrival.run, event.walltime or math.inf))
                 result.runs.append((arrival, now))
                 heapq.heappush(ends, (now + arrival.run, event.job))
         negotiator.dispatch.errands.clear()
@@ -83,7 +85,10 @@ def simulate(arrivals: list[Arrival], cpus: int, catalog: Catalog, progress: Cal
 def _admit(arrival: Arrival, number: int, routing: Routing) -> events.Submitted | None:
     user = arrival.user
     spec = Spec("replay", project=charged_project("", user, routing.catalog))
-    ask = Ask((("select", str(arrival.cpus)), ("walltime", str(arrival.walltime))))
+    # As few chunks as the site allows, since each is rounded up.
+    most = routing.catalog.allocation_for(routing.catalog.default_queue).maximum.get("ncpus") or arrival.cpus
+    whole, rest = divmod(arrival.cpus, most)
+    ask = Ask((("select", f"{whole}:ncpus={most}+{min(rest, 1)}:ncpus={rest}"), ("walltime", str(arrival.walltime))))
     try:
         routed = routing.route(ask, "", Facts("submit", user, user, project=spec.project))
     except Refused:

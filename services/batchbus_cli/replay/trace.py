@@ -1,6 +1,7 @@
 """Reads a trace in the Standard Workload Format."""
 
 import gzip
+import io
 import zlib
 from pathlib import Path
 
@@ -27,16 +28,17 @@ class Trace(Struct):
 
 
 def read_trace(path: Path, cpus: int) -> Trace:
-    """Drops jobs with no run time, walltime or cpus, and those wider than the machine. A run is cut to its walltime."""
+    """Drops jobs with an unknown time or size, and those wider than the machine. A run is cut to its walltime."""
     trace, number = Trace(), 0
-    with open(path, "rb") as file:
-        opener = gzip.open if file.read(2) == b"\x1f\x8b" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as lines:
+        # Opened once, as it may be a pipe.
+        with open(path, "rb") as file:
+            source = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            lines = io.TextIOWrapper(source, "utf-8-sig", "replace")
             for number, line in enumerate(lines, 1):  # noqa: B007
                 if fields := line.partition(";")[0].split():
                     arrival = _arrival(fields)
-                    if min(arrival.run, arrival.walltime, arrival.cpus) > 0 and arrival.cpus <= cpus:
+                    if min(arrival.run, arrival.walltime, arrival.cpus) > 0 <= arrival.submit and arrival.cpus <= cpus:
                         trace.arrivals.append(arrival)
                     else:
                         trace.dropped += 1

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from batchbus.scheduling.lines import Line
-from batchbus.shares import DAY, Tally
+from batchbus.shares import DAY, HOUR, Tally
 from batchbus.state import State
 
 _SHORTEST_RUN = 10
 _SHARE_WEIGHT = 4
 _FLOOD_JOBS = 20
-_OLD_JOB_PAUSE = 3600
 Key = tuple[float, ...]
 
 
@@ -50,7 +49,7 @@ class _User:
         self.tally = tally
         self.sizes: dict[Line, float] = {}
         self.share = 0.0
-        self.floods = False
+        self.floods = self.just_started = False
 
 
 class Fair:
@@ -104,19 +103,22 @@ class Fair:
     def _leading_key(self, user: _User, oldest: Line, smallest: float) -> Key:
         submitted = oldest.head.origin.time
         # Or else an old backlog would take every slot.
-        paused = self._hogs(user) and self._now - user.tally.old_job_started < _OLD_JOB_PAUSE
+        paused = (
+            self._hogs(user) and self._now - user.tally.old_job_started < HOUR and user.tally.old_job <= oldest.head.id
+        )
         return (0, submitted) if self._now - submitted > DAY and not paused else self._key(user, smallest)
 
     def _key(self, user: _User, size: float) -> Key:
         return (2, user.share) if self._hogs(user) else (1, size * (1 + _SHARE_WEIGHT * user.share))
 
     def _hogs(self, user: _User) -> bool:
-        return user.floods and user.share > self._mean
+        return user.floods and (user.just_started or user.share > self._mean)
 
     def _measure(self, user: _User) -> None:
         present, average, starts = self._shares.lately(user.tally, self._now)
         user.share = (present + average) / 2
         user.floods = user.tally.waiting + starts > _FLOOD_JOBS
+        user.just_started = starts >= 0.5
 
     def _size(self, line: Line, tally: Tally) -> float:
         """Walltimes are mostly far too long, so the owner's recent runs stand in where they were shorter."""

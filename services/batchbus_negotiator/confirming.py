@@ -1,0 +1,39 @@
+"""Confirms what the planner proposes. Where the state has moved on since, the same code works it out again here."""
+
+from msgspec.structs import replace
+
+from batchbus import events
+from batchbus.api import Problem
+from batchbus.lookup import reservation_to_change
+from batchbus.refusal import Refused
+from batchbus.reservations import Denial, Reservation
+from batchbus.reserving.proposing import planning_time, propose, still_fits
+from batchbus.reserving.repairing import all_fit, repair
+from batchbus.scheduling.decisions import Decisions
+
+
+def confirm(decisions: Decisions, command: events.Reserve) -> None:
+    state, origin = decisions.state, command.origin
+    try:
+        owner = reservation_to_change(state, command.reservation, origin).origin if command.reservation else origin
+    except Refused as refused:
+        decisions.make(events.Verdict(origin, [Problem.of(refused)]))
+        return
+    number, now = command.reservation or state.calendar.last_id + 1, planning_time(origin, decisions.now)
+    wanted = Reservation(number, owner, command.definition, command.bookings)
+    outcome = command.denial or command.bookings
+    if not command.denial and not (
+        command.bookings and command.bookings[0].start >= int(now) and still_fits(state, now, wanted)
+    ):
+        outcome = propose(state, now, replace(wanted, bookings=[]))
+    if not isinstance(outcome, Denial):
+        decisions.make(events.Booked(number, origin, command.definition, outcome))
+    decisions.make(events.Verdict(origin, [], number, outcome if isinstance(outcome, Denial) else None))
+
+
+def confirm_repair(decisions: Decisions, command: events.Repair) -> None:
+    state, now = decisions.state, decisions.now
+    current = command.version == state.calendar.version and all_fit(state, now, command.changes)
+    for change in command.changes if current else repair(state, now):
+        anything_left = any(booking.end > now for booking in change.bookings)
+        decisions.make(change if anything_left else events.Unbooked(change.reservation, "given_up", change.why))

@@ -1,0 +1,24 @@
+"""Notices when the plan no longer holds."""
+
+from batchbus.events import Repair
+from batchbus.jobs import Origin
+from batchbus.reserving.repairing import needs_repair, repair
+from batchbus.state import State
+
+
+class Watchman:
+    """Proposes a repair once for each version of the plan that needs one."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._settled = -1
+
+    def check(self, now: float) -> Repair | None:
+        state, version = self._state, self._state.calendar.version
+        if version == self._settled:
+            return None
+        changes = repair(state, now) if (broken := needs_repair(state, now)) else []
+        # Otherwise it is a matter of time: of the grace period, or of how far ahead repairs look.
+        if changes or not broken:
+            self._settled = version
+        return Repair(Origin("", "", now), version, changes) if changes else None

@@ -1,0 +1,54 @@
+"""A request for a reservation as a command, and its outcome as a reply."""
+
+from batchbus import api, events
+from batchbus.ids import parse_reservation_id, reservation_id
+from batchbus.jobs import Origin
+from batchbus.lookup import reservation_to_change
+from batchbus.reservations import Denial, Reservation
+from batchbus.reserving.proposing import with_proposal
+from batchbus.reserving.views import booking_views
+from batchbus.state import State
+from batchbus_router.attributes import plain
+from batchbus_router.definitions import define
+from batchbus_router.routing import Routing
+
+
+def admit_reservation(routing: Routing, state: State, origin: Origin, request: api.Reserve) -> events.Reserve:
+    plain(origin.host)
+    number = parse_reservation_id(request.id, state.catalog.name) if request.id else 0
+    owner = reservation_to_change(state, number, origin).origin.user if number else origin.user
+    return events.Reserve(origin, define(routing, origin, owner, request), number)
+
+
+def dry_run(state: State, command: events.Reserve) -> api.Reserved:
+    planned = with_proposal(state, command.origin.time, command)
+    return answer(
+        state,
+        planned.reservation,
+        planned.denial or Reservation(0, planned.origin, planned.definition, planned.bookings),
+    )
+
+
+def answer(state: State, number: int, outcome: Reservation | Denial | None) -> api.Reserved:
+    """`outcome` is None for one that was granted and is already over."""
+    name = reservation_id(number, state.catalog.name) if number else ""
+    if isinstance(outcome, Denial):
+        return api.Reserved(name, False, cause=outcome.cause, earliest=outcome.earliest)
+    if outcome is None:
+        return api.Reserved(name, True)
+    notes = [] if outcome.definition.maintenance is None else _not_drained(state, outcome)
+    return api.Reserved(name, True, booking_views(state, outcome.bookings), notes)
+
+
+def _not_drained(state: State, maintenance: Reservation) -> list[str]:
+    first = maintenance.bookings[0]
+    jobs = {
+        job
+        for name in first.amounts
+        for job in state.nodes[name].jobs.values()
+        if job.run and job.run.end > first.start
+    }
+    ids = [job.name_on(state.catalog.name) for job in sorted(jobs, key=lambda job: job.key)]
+    return [
+        f"jobs that already run there may not have ended by then: {', '.join(ids[:20])}" + ", ..." * (len(ids) > 20)
+    ] * bool(ids)

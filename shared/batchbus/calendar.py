@@ -1,0 +1,63 @@
+"""The part of the state that is about reservations: the live ones, and timelines of what they hold."""
+
+import math
+
+from msgspec.structs import replace
+
+from batchbus import events
+from batchbus.reservations import Reservation, Track
+from batchbus.steps import Steps
+
+_MOST_HISTORY = 100
+
+
+class Calendar:
+    def __init__(self, history: bool) -> None:
+        self.live: dict[int, Reservation] = {}
+        self.ended: dict[int, Reservation] = {}
+        self.tracks: dict[Track, Steps] = {}
+        self.last_id = 0
+        self.version = 0  # Changes with all that a repair is worked out from, except running jobs.
+        self._history = history
+
+    def copy(self) -> "Calendar":
+        twin = Calendar(history=False)
+        twin.live, twin.tracks = dict(self.live), {track: steps.copy() for track, steps in self.tracks.items()}
+        return twin
+
+    def apply(self, event: events.Booked | events.Rebooked | events.Unbooked, time: float, memory: int) -> set[Track]:
+        """Gives the timelines that changed. What is past stays on them for `memory` seconds, for users' averages."""
+        old = self.live.get(event.reservation)
+        if isinstance(event, events.Booked):
+            new = replace(
+                old or Reservation(event.reservation, event.origin, event.definition, []),
+                definition=event.definition,
+                bookings=event.bookings,
+            )
+            text = f"{'updated by' if old else 'confirmed for'} {event.origin.user}"
+        else:
+            assert old
+            new = (
+                replace(old, bookings=event.bookings)
+                if isinstance(event, events.Rebooked)
+                else replace(old, ending=event.ending)
+            )
+            text = event.why
+        new = replace(new, history=[*new.history[:1], *new.history[1:][-_MOST_HISTORY:], (time, text)])
+        self.live[new.id], self.last_id, self.version = new, max(self.last_id, new.id), self.version + 1
+        changed: set[Track] = set()
+        for reservation, sign in ((old, -1), (None if new.ending else new, 1)):
+            for booking in reservation.bookings if reservation else ():
+                for track, amounts in reservation.tracks(booking) if reservation else ():
+                    steps = self.tracks.get(track) or self.tracks.setdefault(track, Steps())
+                    steps.add(max(booking.start, math.floor(time)), booking.end, amounts, sign)
+                    changed.add(track)
+        for track in changed:
+            self.tracks[track].forget_before(time - memory)
+            # A node with nothing to come is scheduled without a look at its timeline.
+            if isinstance(track, str) and self.tracks[track].times[-1] <= time:
+                del self.tracks[track]
+        if new.ending:
+            del self.live[new.id]
+            self.ended |= {new.id: new} if self._history else {}
+        return changed

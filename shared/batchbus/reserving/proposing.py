@@ -1,0 +1,147 @@
+"""Gives a definition its bookings, or says why not and what would work."""
+
+import math
+
+from msgspec.structs import replace
+
+from batchbus.calculator import normalise_request
+from batchbus.events import Reserve
+from batchbus.jobs import NO_LIMIT, Origin
+from batchbus.placement import place, shortage, whole_room
+from batchbus.reservations import POOL, Booking, Definition, Denial, Reservation, Stage, Track
+from batchbus.reserving.arranging import Arranger
+from batchbus.reserving.plan import Plan
+from batchbus.resources import format_value
+from batchbus.state import State
+from batchbus.values import format_duration
+from batchbus.waiting import clock, shortage_in_words
+
+_AVERAGE_TRIES = 100
+_TRANSIT_SECONDS = 5
+
+
+def _normalised(definition: Definition, state: State) -> Definition:
+    """What is reserved is what jobs will really be given: rounded chunks, for whole steps of time."""
+    allocation, step = state.catalog.allocation_for(definition.queue), state.catalog.reservations.step
+    stages = [
+        Stage(normalise_request(s.gang, allocation), s.gangs, -(-s.duration // step) * step) for s in definition.stages
+    ]
+    return replace(definition, stages=stages)
+
+
+def planning_time(origin: Origin, now: float) -> float:
+    """A start that was not past when it was asked for still counts, unless the request was long on its way."""
+    return min(max(origin.time, now - _TRANSIT_SECONDS), now)
+
+
+def with_proposal(state: State, now: float, command: Reserve) -> Reserve:
+    definition, old = _normalised(command.definition, state), state.calendar.live.get(command.reservation)
+    wanted = Reservation(command.reservation, old.origin if old else command.origin, definition, [])
+    outcome = propose(state, planning_time(command.origin, now), wanted)
+    return replace(command, definition=definition, **{"denial" if isinstance(outcome, Denial) else "bookings": outcome})
+
+
+def _plan_without(state: State, now: float, reservation: Reservation) -> Plan:
+    """An update may reuse the room of what it replaces, and goes to the same nodes if it can."""
+    plan = Plan(state, now)
+    if old := state.calendar.live.get(reservation.id):
+        plan.book(old, old.bookings, -1)
+        own = {name for booking in old.bookings for name in booking.amounts}
+        plan.nodes = sorted(plan.nodes, key=lambda node: node.name not in own)
+    return plan
+
+
+def still_fits(state: State, now: float, reservation: Reservation) -> bool:
+    """The negotiator's check of a proposal, which was made on a state that may since have changed."""
+    plan = _plan_without(state, now, reservation)
+    plan.book(reservation, reservation.bookings)
+    return not plan.excess(reservation, reservation.bookings) and not plan.above_average(
+        reservation, reservation.bookings
+    )
+
+
+def propose(state: State, now: float, reservation: Reservation) -> list[Booking] | Denial:
+    """`reservation` has a normalised definition, and its bookings are not looked at."""
+    definition = reservation.definition
+    if definition.maintenance is not None:
+        return _maintenance(state, definition)
+    plan = _plan_without(state, now, reservation)
+    bookings: list[Booking] = []
+    for number, (arrival, deadline) in enumerate(definition.windows):
+        found = Arranger(plan, reservation, number, definition.prefer).arrange(arrival, deadline)
+        cause = _objection(plan, reservation, found) if found else ""
+        if not found or cause:
+            return _denial(plan, reservation, number, cause)
+        bookings += found
+        if number + 1 < len(definition.windows):
+            plan.book(reservation, found)
+    return bookings
+
+
+def _maintenance(state: State, definition: Definition) -> list[Booking] | Denial:
+    """It is never denied room: other reservations give way, and jobs that already run go on."""
+    names = definition.maintenance or list(state.nodes)
+    if not names or not set(names) <= state.nodes.keys():
+        return Denial(f"there is no node {min(set(names) - state.nodes.keys(), default='in the cluster')}")
+    amounts = {name: state.whole(state.nodes[name]) for name in names}
+    return [Booking(start, end, amounts, occurrence=number) for number, (start, end) in enumerate(definition.windows)]
+
+
+def _objection(plan: Plan, reservation: Reservation, bookings: list[Booking]) -> str:
+    """What the search does not see: the average, and the whole of nodes that are taken exclusively."""
+    rules, user = plan.rules, reservation.origin.user
+    if rules.average >= 100 and not any(stage.gang.place.exclusive for stage in reservation.definition.stages):
+        return ""
+    plan.book(reservation, bookings)
+    excess, average = plan.excess(reservation, bookings), plan.above_average(reservation, bookings)
+    plan.book(reservation, bookings, -1)
+    if average:
+        window = format_duration(rules.window)
+        return f"{user} would have over {rules.average:g}% of the plan's {average}, averaged over {window}"
+    return f"its whole nodes come to more {excess[1]} than {_whose(plan, excess[0])} has free" if excess else ""
+
+
+def _whose(plan: Plan, track: Track) -> str:
+    if track == POOL:
+        return "the site"
+    return f"the plan of queue {track[1]}" if track[0] == "plan" else f"one user's {plan.rules.instant:g}% of the plan"
+
+
+def _impossible(plan: Plan, reservation: Reservation, stage: Stage) -> str:
+    gang, catalog = stage.gang, plan.state.catalog
+    if not plan.nodes:
+        return "no node is up"
+    if place(gang, plan.nodes, whole_room) is None:
+        short = shortage_in_words(shortage(gang, plan.nodes, whole_room), True, catalog)
+        return f"a gang does not fit on the nodes that are up: {short}"
+    for name, need in gang.usage.items():
+        for track in [POOL] if name in gang.pooled else plan.totals(reservation) if name != "jobs" else ():
+            if need > (most := plan.capacity(track).get(name, 0)):
+                shown, has = (format_value(catalog.resources, name, amount) for amount in (need, most))
+                return f"a gang needs {name}={shown}, and {_whose(plan, track)} is {has}"
+    return ""
+
+
+def _denial(plan: Plan, reservation: Reservation, number: int, cause: str) -> Denial:
+    definition = reservation.definition
+    faults = [_impossible(plan, reservation, stage) for stage in definition.stages]
+    if all(faults) if definition.order == "any" else any(faults):
+        return Denial(next(filter(None, faults)))
+    arrival, deadline = definition.windows[number]
+    if not cause:
+        plan.with_user_caps = False
+        capped = plan.rules.instant < 100 and Arranger(plan, reservation, number, "earliest").arrange(arrival, deadline)
+        plan.with_user_caps = True
+        cause = (
+            f"{reservation.origin.user} would have over {plan.rules.instant:g}% of the plan at once" if capped else ""
+        )
+    window = f"from {clock(max(arrival, plan.now))} to {clock(deadline)}"
+    cause = cause or f"running jobs and other reservations leave no room {window}"
+    cause = f"occurrence {number + 1}: {cause}" if len(definition.windows) > 1 else cause
+    for _ in range(_AVERAGE_TRIES):
+        if not (found := Arranger(plan, reservation, number, "earliest").arrange(arrival, NO_LIMIT)):
+            return Denial(f"{cause}; no later time is sure to work, as when jobs with no walltime hold the nodes")
+        if not _objection(plan, reservation, found):
+            return Denial(f"{cause}; the earliest start that would work is {clock(found[0].start)}", found[0].start)
+        arrival = found[0].start + math.ceil(2 * plan.rules.window / _AVERAGE_TRIES)
+    return Denial(f"{cause}; no later time would work either")

@@ -1,0 +1,117 @@
+"""Acts on reservations as their times come: clears their nodes, and turns out the jobs that they no longer cover."""
+
+import heapq
+import math
+import signal
+
+from msgspec.structs import replace
+
+from batchbus import events
+from batchbus.jobs import NO_LIMIT, Job, Outcome, Stop
+from batchbus.request import Request
+from batchbus.reservations import POOL, Reservation
+from batchbus.scheduling.decisions import Decisions
+from batchbus.timelines import clear_until, take_from
+
+
+class Timekeeper:
+    def __init__(self, decisions: Decisions) -> None:
+        self._decisions = decisions
+        self._state = state = decisions.state
+        self._due = dict.fromkeys(state.calendar.live, -math.inf)
+        self._times = [(-math.inf, number) for number in sorted(state.calendar.live)]
+        self._waiting: dict[int, dict[Job, None]] = {}
+
+    def next_time(self) -> float:
+        return self._times[0][0] if self._times else math.inf
+
+    def look_at(self, number: int, time: float = -math.inf) -> None:
+        self._due[number] = time
+        heapq.heappush(self._times, (time, number))
+
+    def keep_time(self) -> bool:
+        """True if any reservation's time came."""
+        now, numbers = self._decisions.now, []
+        while self.next_time() <= now:
+            time, number = heapq.heappop(self._times)
+            if self._due.get(number) == time:
+                del self._due[number]
+                numbers.append(number)
+        for number in numbers:
+            if (reservation := self._state.calendar.live.get(number)) and (change := reservation.next_change(now)):
+                self.look_at(number, change)
+            elif reservation:
+                self._decisions.make(events.Unbooked(number, "finished", "its time is over"))
+            self._turn_out(number)
+        # Only now, as the job in one reservation's way may be one that another has just turned out.
+        for reservation in filter(None, map(self._state.calendar.live.get, numbers)):
+            self._clear_nodes(reservation)
+        return bool(numbers)
+
+    def review(self, job: Job) -> None:
+        """Of a job that waits in a reservation, which may have ended while the job was on its way."""
+        self._waiting.setdefault(number := job.request.reservation, {})[job] = None
+        if number not in self._state.calendar.live:
+            self.look_at(number)
+
+    def _turn_out(self, number: int) -> None:
+        state, reservation = self._state, self._state.calendar.live.get(number)
+        left = reservation.held_at(self._decisions.now) if reservation else {}
+        active = bool(left)
+        for job in list(state.reserved_jobs.get(number, ())):
+            assert job.run
+            take_from(left, job)
+            # A node that is taken offline keeps its jobs, though the reservation has moved off it.
+            nodes = [slot.node for slot in job.run.slots if not active or state.nodes[slot.node].usable]
+            if any(-left[track] for track in nodes) or (job.request.pooled and -left[POOL]):
+                take_from(left, job, -1)
+                self._expire(job, number)
+        for job in self._waiting.pop(number, ()) if reservation is None else ():
+            if job.outcome is None and job.run is None and job.request.reservation == number:
+                self._expire(job, number)
+
+    def _expire(self, job: Job, number: int) -> None:
+        by, make = f"the end of R{number}", self._decisions.make
+        if job.run and job.run.stop and not job.run.stop.rerun:
+            return
+        if request := self._moved(job):
+            make(events.Altered(job.id, job.spec, request, by, job.index))
+        elif job.run:
+            make(events.Stopping(job.id, Stop(by), job.index))
+        elif job.members is None:
+            make(events.Ended(job.id, Outcome("deleted", None, by)))
+        elif job.members.waiting:
+            make(events.Dropped(job.id, Outcome("deleted", None, by)))
+
+    def _moved(self, job: Job) -> Request | None:
+        """The job's request in the queue that the site names, if it fits there. One that runs must fit where it is."""
+        state, now = self._state, self._decisions.now
+        queue = state.catalog.queues.get(state.catalog.reservations.move_to)
+        if queue is None or not queue.enabled or not queue.admits(job.origin.user):
+            return None
+        walltime = queue.default.get("walltime", queue.max.get("walltime"))
+        resources = job.request.resources | ({"walltime": walltime} if walltime and not job.request.walltime else {})
+        request = replace(job.request, queue=queue.name, resources=resources)
+        if queue.bound_passed(request.totals, state.catalog.resources):
+            return None
+        if job.run is None:
+            return request
+        before, after = (state.quotas.accounts(replace(job, request=asked)) for asked in (job.request, request))
+        end = job.run.started + (request.walltime or NO_LIMIT)
+        fits = end > now and not any(account.lacks(request.usage) for account in after if account not in before)
+        return request if fits and clear_until(state, job, now, end) else None
+
+    def _clear_nodes(self, reservation: Reservation) -> None:
+        """A job that is on its way out loses the rest of its grace if it is in the way."""
+        now = self._decisions.now
+        left = reservation.held_at(now)
+        for job in self._state.reserved_jobs.get(reservation.id, ()):
+            take_from(left, job)
+        for name, amounts in left.items():
+            node = self._state.nodes[name] if isinstance(name, str) else None
+            if node and (node.exclusive or any(node.free.get(key, 0) < amount for key, amount in amounts.items())):
+                for job in list(node.jobs.values()):
+                    run, outsider = job.run, job.request.reservation != reservation.id
+                    if run and outsider and (run.stop or run.end <= now) and signal.SIGKILL not in run.signals:
+                        by = f"the start of R{reservation.id}"
+                        self._decisions.make(events.Signalled(job.id, int(signal.SIGKILL), by, job.index))
