@@ -176,7 +176,7 @@ class Pipeline:
 
     @property
     def running(self):
-        return sorted(number if index < 0 else (number, index) for number, index in self.state.running)
+        return [number if index < 0 else (number, index) for number, index in sorted(self.state.running)]
 
 
 def _stored(items, kind):

@@ -126,7 +126,8 @@ class Outlook:
         self._with_hold: dict[str, tuple[Steps, Steps]] = {}
         if hold:
             self._request = state.jobs[hold.job].request
-            self._span = hold.start, hold.start + _duration(self._request)
+            # A hold whose time has come, behind a job that is slow to go, is still to be kept.
+            self._span = hold.start, max(hold.start, now) + _duration(self._request)
             self._held = state.taken(self._request, hold.slots)
 
     def fit(self, job: Job) -> Fit | None:

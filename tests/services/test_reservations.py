@@ -93,7 +93,7 @@ def test_a_denial_gives_the_cause_and_a_time_that_works():
     site.qsub("-l", "select=3:ncpus=4,walltime=500")
     assert "ncpus (it needs 5 on a node" in site.reserve(("ncpus=5", 10)).cause
     assert "needs ncpus=8, and one user's 50% of the plan is 6" in site.reserve(("select=8", 10)).cause
-    for seconds, cause in ((0, "leave no room"), (10, "over 50% of the plan at once"), (30, "averaged over 00:01:40")):
+    for seconds, cause in ((0, "leave no room"), (10, "over 50% of the plan at once"), (55, "averaged over 00:01:40")):
         denied = site.reserve(("select=6", 25), arrival=seconds + 500 * bool(seconds))
         assert not denied.granted and cause in denied.cause and clock(denied.earliest) in denied.cause
         assert site.reserve(("select=6", 25), arrival=denied.earliest - int(site.now)).granted
@@ -108,7 +108,8 @@ def test_a_plan_holds_its_queues_share_of_the_cluster_exactly():
 
 def test_a_queue_may_have_an_allocation_of_its_own():
     site = Pipeline(
-        '[allocation]\nminimum = { mem = "1gb" }\n[queues.a]\n[queues.b.allocation]\nincrement = { ncpus = 4 }\nmaximum = { ncpus = 6 }'
+        '[allocation]\nminimum = { mem = "1gb" }\n[queues.a]\n'
+        "[queues.b.allocation]\nincrement = { ncpus = 4 }\nmaximum = { ncpus = 6 }"
     )
     assert [[site.totals(site.qsub("-q", queue))[name] for name in ("ncpus", "mem")] for queue in "ab"] == [
         [1, 1 << 30],
@@ -279,8 +280,9 @@ def test_under_any_run_of_events_what_is_promised_is_there(seed):
     site = Pipeline(licences + OPEN + "grace = 0\n" + random.choice(["", 'move_to = "workq"']), THREE)
 
     def resources():
+        licences = random.choice([0, 0, 1, 2])
         place = random.choice(["free", "free", "scatter", "pack", "excl"])
-        return f"select={random.randint(1, 3)}:ncpus={random.randint(1, 3)},place={place},lic={random.choice([0, 0, 1, 2])}"
+        return f"select={random.randint(1, 3)}:ncpus={random.randint(1, 3)},place={place},lic={licences}"
 
     for _ in range(80):
         live, step = list(site.state.calendar.live), random.random()

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 
@@ -110,7 +111,7 @@ class Scenario:
     def allocation(self, reservation):
         edges = sorted({edge for booking in reservation.bookings for edge in (booking.start, booking.end)})
         steps = []
-        for start, end in zip(edges, edges[1:], strict=False):
+        for start, end in pairwise(edges):
             if any(held := self.vector(reservation.held_at(start).get("n1", {}))):
                 joins = steps and steps[-1][1:] == [start - self.zero, held]
                 steps.append([steps.pop()[0] if joins else start - self.zero, end - self.zero, held])

@@ -106,7 +106,9 @@ class _Mending:
 
     def _cause(self, track: Track, name: str) -> str:
         if not isinstance(track, str):
-            return f"{'the site' if track == POOL else 'the plan'} no longer has enough {name}"
+            away = [node.name for node in self._plan.state.nodes.values() if not node.usable and track != POOL]
+            without = f" without {', '.join(away[:5])}" + ", ..." * (len(away) > 5) if away else ""
+            return f"{'the site' if track == POOL else 'the plan'} no longer has enough {name}{without}"
         node = self._plan.state.nodes[track]
         if not node.usable:
             return f"node {track} is {'offline' if node.up else 'down'}"
@@ -129,7 +131,7 @@ class _Mending:
             self._put(self.units[other], [])
             if self._settle(unit, in_time=False):
                 for junior in (self.units[other] for other in removed):
-                    junior.why = junior.why or f"the older R{key[0]} needs its room, as {unit.why}"
+                    junior.why = f"the older R{key[0]} needs its room, as {unit.why.rpartition(', as ')[2]}"
                 return list(removed)
         for other, placed in removed.items():
             self._put(self.units[other], placed)
