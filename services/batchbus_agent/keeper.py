@@ -97,6 +97,9 @@ def main(spool: str) -> int:
     listener.listen()
     if os.fork():
         os._exit(0)
+    # A signal that is ignored here, as under nohup, would be ignored in every job.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, lambda *_: None)
     # Output files get the job's own umask.
     os.umask(0)
     log.info("keeping", pid=os.getpid())

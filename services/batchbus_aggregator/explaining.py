@@ -8,11 +8,12 @@ from batchbus import events
 from batchbus.api import Explanation, Happening
 from batchbus.ids import WHOLE
 from batchbus.jobs import DELETED_STATUS, NO_LIMIT, Job, Outcome
+from batchbus.reasons import OnHold, QueueGone, QueueStopped, ServiceDown, clock
 from batchbus.refusal import Code, Refused
 from batchbus.scheduling.decisions import Decisions
 from batchbus.scheduling.scheduler import Scheduler
 from batchbus.state import State
-from batchbus.waiting import OnHold, QueueGone, QueueStopped, ServiceDown, clock, never_runs, unplaceable
+from batchbus.waiting import never_runs, unplaceable
 from batchbus_aggregator.happenings import start_of
 from batchbus_aggregator.picture import Picture, member_of
 from batchbus_aggregator.views import JobViews, ending

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 
-from batchbus import waiting
+from batchbus import reasons
 from batchbus.ids import WHOLE
 from batchbus.jobs import Job
 from batchbus.limits import MIB
@@ -20,23 +20,23 @@ _ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "!--": "!&#45
 _SPECIAL = re.compile(r'[&<>"]|!--|=$')
 # LLview knows only Slurm's words.
 _REASONS: dict[type, str] = {
-    waiting.OnHold: "JobHeldUser",
-    waiting.Depends: "Dependency",
-    waiting.NotBefore: "BeginTime",
-    waiting.ArrayFull: "JobArrayTaskLimit",
-    waiting.QueueGone: "PartitionInactive",
-    waiting.QueueStopped: "PartitionDown",
-    waiting.OverQuota: "QOSResourceLimit",
-    waiting.SiteRequirements: "QOSResourceLimit",
-    waiting.NoMatch: "BadConstraints",
-    waiting.BehindHold: "Priority",
-    waiting.NotBegun: "Reservation",
-    waiting.ReservationFull: "Resources",
-    waiting.Reserved: "ReqNodeNotAvail",
-    waiting.PoolShort: "Licenses",
-    waiting.NoNodes: "NodeDown",
-    waiting.NodesAway: "ReqNodeNotAvail",
-    waiting.NoRoom: "Resources",
+    reasons.OnHold: "JobHeldUser",
+    reasons.Depends: "Dependency",
+    reasons.NotBefore: "BeginTime",
+    reasons.ArrayFull: "JobArrayTaskLimit",
+    reasons.QueueGone: "PartitionInactive",
+    reasons.QueueStopped: "PartitionDown",
+    reasons.OverQuota: "QOSResourceLimit",
+    reasons.SiteRequirements: "QOSResourceLimit",
+    reasons.NoMatch: "BadConstraints",
+    reasons.BehindHold: "Priority",
+    reasons.NotBegun: "Reservation",
+    reasons.ReservationFull: "Resources",
+    reasons.Reserved: "ReqNodeNotAvail",
+    reasons.PoolShort: "Licenses",
+    reasons.NoNodes: "NodeDown",
+    reasons.NodesAway: "ReqNodeNotAvail",
+    reasons.NoRoom: "Resources",
 }
 Data = dict[str, str | int]
 

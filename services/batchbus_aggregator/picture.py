@@ -8,12 +8,13 @@ from msgspec import Struct, field
 from batchbus import events
 from batchbus.api import Happening, SiteVersion
 from batchbus.catalog import Catalog
+from batchbus.dependencies import Fate
 from batchbus.ids import WHOLE, parse_id
 from batchbus.indices import Indices
 from batchbus.jobs import Job, JobKey
 from batchbus.lookup import unknown_job
 from batchbus.orders import Attempt, Holding
-from batchbus.state import Fate, State
+from batchbus.state import State
 from batchbus_aggregator.happenings import Notable, happenings_of
 
 
@@ -60,7 +61,7 @@ class Picture(Struct):
             yield from filter(None, map(self.job, range(first, state.last_id + 1)))
         else:
             number = first - 1
-            while (number := state.fates.find(Fate.LIVE, number + 1)) >= 0:
+            while (number := state.dependencies.fates.find(Fate.LIVE, number + 1)) >= 0:
                 yield state.jobs[number]
         yield from (job for job in self.undecided.values() if job.id >= first)
 

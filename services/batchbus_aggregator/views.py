@@ -11,9 +11,10 @@ from batchbus.catalog import Queue
 from batchbus.ids import WHOLE, format_id, format_indices
 from batchbus.jobs import Job, Outcome, output_path
 from batchbus.nodes import Node
+from batchbus.reasons import Reason, ServiceDown, in_words
 from batchbus.resources import resource_list
 from batchbus.values import format_duration
-from batchbus.waiting import Reason, ServiceDown, in_words, own_obstacle, shared_obstacle
+from batchbus.waiting import own_obstacle, shared_obstacle
 from batchbus_aggregator.picture import Picture
 
 _CHUNKS_IN_COMMENT = 8

@@ -14,11 +14,12 @@ from batchbus.directives import DEFAULT_PREFIX, Directives, clean_script, read_d
 from batchbus.ids import format_id
 from batchbus.jobs import Blob, Job, Origin, Spec
 from batchbus.options import LOCAL_FIELDS, parse_start_time
+from batchbus.reasons import in_words
 from batchbus.refusal import Code, Refused, quoted
 from batchbus.resources import resource_list
 from batchbus.state import State
 from batchbus.submission import ORIGIN_VARIABLES, job_variables
-from batchbus.waiting import in_words, never_runs
+from batchbus.waiting import never_runs
 from batchbus_router.attributes import charged_project, parse_array, plain, resource_texts, spec_fields
 from batchbus_router.routing import Ask, Routed, Routing
 from batchbus_router.rules import Facts
@@ -168,7 +169,7 @@ class Admission:
             self._never[key] = routed, in_words(reason, routing.catalog) if reason else ""
         never = self._never[key][1]
         for dependency in spec.depend:
-            if not self._state.can_meet(dependency):
+            if not self._state.dependencies.can_meet(dependency):
                 other = format_id(dependency.job, routing.catalog.name)
                 notes.append(f"job {other} has ended without meeting {dependency.kind}, so this job will not run")
         return Admitted(spec, routed, script, environment, [*notes, never] if never else notes, not never)

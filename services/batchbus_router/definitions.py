@@ -9,11 +9,11 @@ from dateutil.rrule import rrulestr
 
 from batchbus import api, limits
 from batchbus.jobs import Origin
+from batchbus.reasons import clock
 from batchbus.refusal import Code, Refused, quoted
 from batchbus.reservations import Definition, Stage
 from batchbus.reserving.plan import divisible
 from batchbus.values import format_duration, parse_duration
-from batchbus.waiting import clock
 from batchbus_router.attributes import plain, resource_texts
 from batchbus_router.routing import Routing
 

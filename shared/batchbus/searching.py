@@ -14,7 +14,7 @@ from batchbus.steps import Amounts, Steps
 
 Timeline = Callable[[Node], Steps]
 _KINDS_WATCHED = 6
-_CLOSE_TRIES = 20
+_CLOSE_NODE_TRIES = 2000
 
 
 class Limit(Struct, frozen=True, gc=False):
@@ -102,7 +102,7 @@ def _find(
 
     watches = [_Watch([limit].copy, 1, window) for limit in limits] + [on_nodes(chunk) for chunk in _to_watch(request)]
     origin = start = window.last if window.late else window.first
-    failures = 0
+    failures, close_tries = 0, max(_CLOSE_NODE_TRIES // max(len(nodes), 1), 1)
     while not math.isinf(start):
         if window.step:
             start = (math.floor if window.late else math.ceil)(start / window.step) * window.step
@@ -117,9 +117,9 @@ def _find(
             failures += 1
             changes = (timeline(node).next_change(start, end, window.late) for node in nodes)
             moved = max(changes) if window.late else min(changes)
-            if failures > _CLOSE_TRIES:
+            if failures > close_tries:
                 moved = (min if window.late else max)(
-                    moved, start + (start - origin) * (failures - _CLOSE_TRIES) / _CLOSE_TRIES
+                    moved, start + (start - origin) * (failures - close_tries) / close_tries
                 )
         start = moved
     return None

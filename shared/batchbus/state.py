@@ -4,7 +4,6 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from enum import IntEnum
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -13,31 +12,15 @@ import msgspec
 from batchbus import events
 from batchbus.calendar import Calendar
 from batchbus.catalog import Catalog
+from batchbus.dependencies import Dependencies
 from batchbus.ids import WHOLE
 from batchbus.indices import Indices
-from batchbus.jobs import BackfillHold, Blob, Dependency, DependencyKind, Job, JobKey, Members, Outcome, Run
+from batchbus.jobs import BackfillHold, Blob, Job, JobKey, Members, Outcome, Run
 from batchbus.nodes import UNLIMITED, Node
 from batchbus.quotas import Quotas
 from batchbus.request import Request, Slot
 from batchbus.shares import Shares
 from batchbus.steps import Steps
-
-
-class Fate(IntEnum):
-    """All that is remembered of a job where history is not kept."""
-
-    LIVE = 0
-    SUCCEEDED = 1
-    FAILED = 2
-    NEVER_RAN = 3
-
-
-_MET_BY: dict[DependencyKind, tuple[Fate, ...]] = {
-    "after": (Fate.SUCCEEDED, Fate.FAILED),
-    "afterok": (Fate.SUCCEEDED,),
-    "afternotok": (Fate.FAILED, Fate.NEVER_RAN),
-    "afterany": (Fate.SUCCEEDED, Fate.FAILED, Fate.NEVER_RAN),
-}
 
 
 class State:
@@ -58,12 +41,11 @@ class State:
         self.jobs: dict[int, Job] = {}
         self.finished: dict[int, Job] = {}
         self.running: dict[JobKey, Job] = {}
-        self.fates = bytearray([Fate.NEVER_RAN])  # By job number. There is no job 0.
+        self.dependencies = Dependencies(self.jobs)
         self.pool_used: Counter[str] = Counter()
         self.time = 0.0
         self._history = history
         self.on_change = on_change
-        self._dependents: dict[int, set[Job]] = {}
         self._blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
         self._requests: WeakValueDictionary[bytes, Request] = WeakValueDictionary()
         self._folds: dict[type, Callable[[Any], None]] = {
@@ -90,7 +72,7 @@ class State:
 
     @property
     def last_id(self) -> int:
-        return len(self.fates) - 1
+        return len(self.dependencies.fates) - 1
 
     def apply(self, event: events.Decision, time: float) -> None:
         self.time = time
@@ -100,7 +82,7 @@ class State:
         """A copy of the live part, to try decisions on."""
         fork = State()
         fork.catalog, fork.hold, fork.time = self.catalog, self.hold, self.time
-        fork.fates, fork.pool_used, fork.shares = self.fates.copy(), self.pool_used.copy(), copy.deepcopy(self.shares)
+        fork.pool_used, fork.shares = self.pool_used.copy(), copy.deepcopy(self.shares)
         fork.jobs = {number: job.copy() for number, job in self.jobs.items()}
         for number, index in self.running:
             job = fork.jobs[number]
@@ -109,10 +91,7 @@ class State:
             jobs = {key: fork.running[key] for key in node.jobs}
             fork.nodes[name] = msgspec.structs.replace(node, free=dict(node.free), jobs=jobs)
         fork.open_nodes = dict.fromkeys(fork.nodes[node.name] for node in self.open_nodes)
-        fork._dependents = {
-            number: {fork.jobs[job.id] for job in jobs if job.id in fork.jobs}
-            for number, jobs in self._dependents.items()
-        }
+        fork.dependencies = self.dependencies.copy_for(fork.jobs)
         fork.calendar = self.calendar.copy()
         fork.reserved_jobs = {
             n: {fork.running[job.key]: None for job in jobs} for n, jobs in self.reserved_jobs.items()
@@ -175,10 +154,6 @@ class State:
                 job.members = Members(spec.array.indices(), spec.array.indices())
             yield job
 
-    def can_meet(self, dependency: Dependency) -> bool:
-        live = dependency.job > self.last_id or dependency.job in self.jobs
-        return live or self.fates[dependency.job] in _MET_BY[dependency.kind]
-
     def _shared(self, request: Request) -> Request:
         return self._requests.setdefault(msgspec.msgpack.encode(request), request)
 
@@ -190,13 +165,13 @@ class State:
         self.on_change(job)
 
     def _submitted(self, event: events.Submitted) -> None:
-        self.fates += bytes(len(event.bundle.entries))
+        self.dependencies.fates += bytes(len(event.bundle.entries))
         tally = self.shares.users[event.origin.user]
         for job in self.jobs_in(event):
             self.jobs[job.id] = job
             tally.waiting += len(job.members.every) if job.members else 1
             if job.spec.depend:
-                self._link(job)
+                self.dependencies.link(job)
             self.on_change(job)
 
     def _elected(self, event: events.Elected) -> None:
@@ -272,9 +247,9 @@ class State:
             job.spec, job.request, run.version = event.spec, self._shared(event.request), run.version + 1
             self._occupy(job, run, 1)
         else:
-            self._unlink(job)
+            self.dependencies.unlink(job)
             job.spec, job.request = event.spec, self._shared(event.request)
-            self._link(job)
+            self.dependencies.link(job)
         self._touch(job)
 
     def _held(self, event: events.Held) -> None:
@@ -286,7 +261,7 @@ class State:
         job = whole = self.jobs[event.job]
         if members := whole.members:
             members.waiting.remove(event.index)
-            members.began = members.began or self.time
+            first, members.began = not members.began, members.began or self.time
             job = members.running[event.index] = whole.member(event.index)
             job.attempts = members.attempts.pop(event.index, 0)
             self.on_change(whole)
@@ -295,7 +270,7 @@ class State:
         self.shares.started(job, self.time)
         self._occupy(job, job.run, 1)
         self._touch(job)
-        if event.job in self._dependents and (members is None or members.began == self.time):
+        if members is None or first:
             self._tell_dependents(event.job)
 
     def _stopping(self, event: events.Stopping) -> None:
@@ -371,13 +346,10 @@ class State:
         job.script = None
         if job.index == WHOLE:
             del self.jobs[job.id]
-            self.fates[job.id] = Fate.SUCCEEDED if outcome.succeeded else Fate.FAILED if _began(job) else Fate.NEVER_RAN
+            self.dependencies.ended(job, outcome.succeeded)
             if self._history:
                 self.finished[job.id] = job
-            if job.unmet:
-                self._unlink(job)
-            if job.id in self._dependents:
-                self._tell_dependents(job.id)
+            self._tell_dependents(job.id)
         self._touch(job)
 
     def _occupy(self, job: Job, run: Run, sign: int) -> None:
@@ -411,39 +383,6 @@ class State:
             if not jobs:
                 del self.reserved_jobs[number]
 
-    def _link(self, job: Job) -> None:
-        job.unmet = set(job.spec.depend) or None
-        for dependency in job.spec.depend:
-            self._review(job, dependency)
-        for dependency in job.unmet or ():
-            if dependency.job in self.jobs:
-                self._dependents.setdefault(dependency.job, set()).add(job)
-
-    def _unlink(self, job: Job) -> None:
-        for dependency in job.spec.depend:
-            self._dependents.get(dependency.job, set()).discard(job)
-        job.unmet = job.impossible = None
-
-    def _review(self, job: Job, dependency: Dependency) -> bool:
-        """Notes that a dependency is now met, or never can be."""
-        if not job.unmet or dependency not in job.unmet:
-            return False
-        other = self.jobs.get(dependency.job)
-        if other and not (dependency.kind == "after" and _began(other)):
-            return False
-        if self.can_meet(dependency):
-            job.unmet.remove(dependency)
-        else:
-            job.impossible = dependency
-        return True
-
     def _tell_dependents(self, number: int) -> None:
-        dependents = self._dependents[number] if number in self.jobs else self._dependents.pop(number)
-        dependencies = [Dependency(kind, number) for kind in _MET_BY]
-        for job in sorted(dependents, key=lambda job: job.id):
-            if sum(self._review(job, dependency) for dependency in dependencies):
-                self.on_change(job)
-
-
-def _began(job: Job) -> bool:
-    return bool(job.members.began) if job.members else job.attempts > 0
+        for job in self.dependencies.affected_by(number):
+            self.on_change(job)

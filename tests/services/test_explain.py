@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchbus.waiting import clock
+from batchbus.reasons import clock
 from tests.pipeline import Pipeline
 
 SITE = """

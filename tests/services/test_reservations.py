@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from batchbus import Refused, events
-from batchbus.waiting import clock
+from batchbus.reasons import clock
 from tests.pipeline import Pipeline
 
 THREE = ["a:ncpus=4:mem=8gb", "b:ncpus=4:mem=8gb", "c:ncpus=4:mem=8gb"]

@@ -4,13 +4,14 @@ import json
 import os
 import pwd
 import shutil
+import signal
 import stat
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.cluster import ME, alive, until
+from tests.cluster import ME, Cluster, alive, until
 
 HOME = pwd.getpwuid(os.getuid()).pw_dir
 SCRIPT = "#!/bin/bash\n#PBS -N tidy\n#PBS -l select=1:ncpus=2:mem=1gb\n#PBS -l walltime=5:00\n\necho one \\\n two\n"
@@ -218,3 +219,12 @@ def test_a_job_that_submits_with_its_environment_does_not_pass_on_its_thread_cou
     inner = "qsub -V -W block=true -l ncpus=4 -o out -- printenv OMP_NUM_THREADS"
     cluster.run("batchbus", "wait", cluster.shell(inner, "-V"))
     assert (cluster.work / "out").read_text() == "4\n"
+
+
+def test_jobs_do_not_inherit_signals_that_the_cluster_was_started_ignoring(tmp_path):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with Cluster(tmp_path) as cluster:
+            assert cluster.finished(cluster.shell("kill -HUP $$"))["Exit_status"] == 129
+    finally:
+        signal.signal(signal.SIGHUP, before)

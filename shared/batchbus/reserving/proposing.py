@@ -8,13 +8,13 @@ from batchbus.calculator import normalise_request
 from batchbus.events import Reserve
 from batchbus.jobs import NO_LIMIT, Origin
 from batchbus.placement import place, shortage, whole_room
+from batchbus.reasons import clock, shortage_in_words
 from batchbus.reservations import POOL, Booking, Definition, Denial, Reservation, Stage, Track
 from batchbus.reserving.arranging import Arranger
 from batchbus.reserving.plan import Plan
 from batchbus.resources import format_value
 from batchbus.state import State
 from batchbus.values import format_duration
-from batchbus.waiting import clock, shortage_in_words
 
 _AVERAGE_TRIES = 100
 _TRANSIT_SECONDS = 5

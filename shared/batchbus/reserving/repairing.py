@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from batchbus.events import Rebooked
 from batchbus.placement import fits
+from batchbus.reasons import clock
 from batchbus.request import Slot
 from batchbus.reservations import POOL, Booking, Reservation, Track
 from batchbus.reserving.arranging import Arranger
 from batchbus.reserving.plan import Plan, divisible, times
 from batchbus.searching import Window, room_over
 from batchbus.state import State
-from batchbus.waiting import clock
 
 Key = tuple[int, int]  # A reservation, and one of its occurrences. A lower one is senior.
 
