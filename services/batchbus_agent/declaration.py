@@ -24,8 +24,11 @@ def declare(text: str) -> tuple[str, dict[str, str]]:
         "ncpus": str(len(os.sched_getaffinity(0))),
         "vnode": name,
     }
-    if gpus := glob.glob("/proc/driver/nvidia/gpus/*"):
-        declared["ngpus"] = str(len(gpus))
+    gpus = len(glob.glob("/proc/driver/nvidia/gpus/*"))
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        gpus = min(gpus, len([gpu for gpu in visible.split(",") if gpu and not gpu.startswith("-")]))
+    if gpus:
+        declared["ngpus"] = str(gpus)
     for item in items:
         resource, equals, value = item.partition("=")
         declared[resource.strip().lower()] = unquote(value.strip()) if equals else "true"

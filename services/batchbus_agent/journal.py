@@ -31,7 +31,11 @@ class Record(Struct, tag=True, omit_defaults=True):
     remove: str = ""
     tmpdir: str = ""
     files: str = ""  # The start of the paths of its script and its node file.
-    stopping: str = ""  # "stopped" or "walltime", once it has been sent SIGTERM.
+    mark: int = 0
+    gpus: tuple[int, ...] = ()
+    node_gpus: int = 0
+    stopping: Outcome | None = None  # Why it has been told to go.
+    cput: float = 0.0
     mem: int = 0
     outcome: Outcome | None = None
 

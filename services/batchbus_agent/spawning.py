@@ -3,9 +3,11 @@
 import grp
 import os
 import pwd
+import resource
 import shlex
 import shutil
 import subprocess
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Literal
 
@@ -17,9 +19,11 @@ from batchbus.jobs import Spec, output_path
 from batchbus.orders import Launch
 from batchbus.request import Request
 from batchbus_agent.journal import Record
+from batchbus_agent.processes import marking
 
 # Each job has its own, as scripts edit their node file and remove themselves.
 NODE_FILE, SCRIPT_FILE = ".nodes", ".SC"
+_LIMITS = {"pcput": resource.RLIMIT_CPU, "pvmem": resource.RLIMIT_AS, "file": resource.RLIMIT_FSIZE}
 _PATH = "/usr/local/bin:/usr/bin:/bin"
 # A job that submits with -V must not hand these down to a job that is not in an array.
 _MEMBER_VARIABLES = ("PBS_ARRAY_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID")
@@ -39,6 +43,11 @@ class Job(Struct):
     script: bytes | None
     environment: bytes
 
+    @property
+    def here(self) -> dict[str, int]:
+        """What it has of this node, which is its first."""
+        return self.request.amounts(self.launch.slots)[self.launch.slots[0].node]
+
 
 class Spawner:
     def __init__(self) -> None:
@@ -50,8 +59,10 @@ class Spawner:
         if job.launch.origin.user != self._user.pw_name:
             raise CannotStart(f"this node runs jobs for {self._user.pw_name} only")
         try:
-            with ExitStack() as descriptors:
+            with ExitStack() as descriptors, marking(record.mark):
                 return self._spawn(job, record, descriptors)
+        except subprocess.SubprocessError:
+            raise CannotStart("its nice, pcput, pvmem or file is beyond what this node allows") from None
         except OSError as error:
             raise CannotStart(f"{error.strerror}: {error.filename}" if error.filename else str(error)) from None
 
@@ -93,6 +104,7 @@ class Spawner:
             env=environment,
             umask=spec.umask,
             start_new_session=True,
+            preexec_fn=_limiter(job.request),
         )
 
     def _output(self, job: Job, record: Record, descriptors: ExitStack, letter: Literal["o", "e"]) -> tuple[str, int]:
@@ -122,6 +134,10 @@ class Spawner:
         if attempt.index != WHOLE:
             ids = format_id(attempt.job, job.server, array=True), str(attempt.index), str(attempt.index)
             environment |= zip(_MEMBER_VARIABLES, ids, strict=True)
+        if record.node_gpus:
+            # The keeper may itself have been given only some of the machine's.
+            names = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(names[i] if i < len(names) else str(i) for i in record.gpus)
         return environment | {
             "HOME": user.pw_dir,
             "USER": user.pw_name,
@@ -145,6 +161,24 @@ class Spawner:
             "PBS_NUM_NODES": str(len({slot.node for slot in job.launch.slots})),
             "PBS_NUM_PPN": str(first.layout.get("mpiprocs", 1)),
         }
+
+
+def _limiter(request: Request) -> Callable[[], None] | None:
+    """Sets the limits that the kernel keeps for each process. That slows a spawn, so only jobs with any get it."""
+    asked = {
+        name: value for name in ("nice", *_LIMITS) if isinstance(value := request.resources.get(name), int) and value
+    }
+
+    def limit() -> None:
+        for name, value in asked.items():
+            if name == "nice":
+                os.nice(value)
+            else:
+                hard = resource.getrlimit(_LIMITS[name])[1]
+                most = value if hard == resource.RLIM_INFINITY else min(value, hard)
+                resource.setrlimit(_LIMITS[name], (most, most))
+
+    return limit if asked else None
 
 
 def _write(path: str, content: bytes, mode: int) -> None:

@@ -172,6 +172,8 @@ def ending(job: Job, outcome: Outcome) -> str:
             return f"failed: it was killed by {outcome.detail}"
         case "walltime":
             return f"exceeded resource walltime ({format_duration((job.run and job.run.walltime) or 0)})"
+        case "cput" | "memory":
+            return f"exceeded resource {outcome.detail.partition(' ')[0]}: {outcome.detail}"
         case "deleted":
             return f"terminated by {outcome.detail}" if outcome.exit_status else f"was deleted by {outcome.detail}"
         case "dependency":

@@ -55,7 +55,15 @@ class Draft(Struct):
             chunks.append(chunk)
         pooled = {n: value for n, value in self.resources.items() if resources[n].consumable and isinstance(value, int)}
         texts = {"select": self.select or format_select(self.pieces, resources), "place": format_place(self.place)}
-        return Request(queue, chunks, self.place, self.resources | texts, pooled, asked)
+        return Request(
+            queue,
+            chunks,
+            self.place,
+            self.resources | texts,
+            pooled,
+            asked,
+            bool(chunks[0].needs.get("mem")) and all("mem" in chunk.needs for chunk in chunks),
+        )
 
 
 @contextmanager

@@ -12,13 +12,16 @@ from batchbus.indices import Indices
 from batchbus.request import Request, Slot
 
 DependencyKind = Literal["after", "afterok", "afternotok", "afterany"]
-Cause = Literal["exit", "signal", "walltime", "stopped", "deleted", "dependency", "not_started", "lost", "members"]
+Cause = Literal[
+    "exit", "signal", "walltime", "cput", "memory", "stopped", "deleted", "dependency", "not_started", "lost", "members"
+]
 JobKey = tuple[int, int]  # The job's number, and its index or WHOLE.
 INDEX_MARK = "^array_index^"
 # A job with no walltime is planned for as if it had this one.
 NO_LIMIT = 1e12
 # PBS's exit statuses for jobs that did not end by themselves.
-DELETED_STATUS, NOT_STARTED_STATUS, LOST_STATUS, WALLTIME_STATUS = 271, -1, -4, -29
+DELETED_STATUS, NOT_STARTED_STATUS, LOST_STATUS = 271, -1, -4
+LIMIT_STATUSES: dict[Cause, int] = {"memory": -27, "cput": -28, "walltime": -29}
 
 
 class Origin(Struct, frozen=True, omit_defaults=True, gc=False):

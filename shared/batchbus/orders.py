@@ -23,6 +23,10 @@ class Terms(Struct, frozen=True, omit_defaults=True, gc=False):
     walltime: int | None = None
     stop: bool = False
     signals: tuple[int, ...] = ()
+    # For these, 0 is no limit.
+    cput: int = 0
+    mem: int = 0
+    pmem: int = 0
 
 
 class Launch(Struct, frozen=True, array_like=True, gc=False):
@@ -38,6 +42,7 @@ class Orders(Struct, frozen=True):
     incarnation: str
     position: int  # In DECIDED.
     server: str
+    gpus: int = 0  # That the node has.
     launches: list[Launch] = []
     bundle: Bundle = field(default_factory=Bundle)  # An entry for each launch.
     terms: list[tuple[Attempt, Terms]] = []

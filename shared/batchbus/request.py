@@ -59,6 +59,7 @@ class Request(Struct, frozen=True, omit_defaults=True, dict=True, weakref=True):
     resources: dict[str, Value] = {}  # Job-wide, with select and place as text.
     pooled: dict[str, int] = {}  # Job-wide, and used up from the site's pool.
     asked: dict[str, str] = {}  # What the user wrote. An alter or a move starts again from this.
+    limits_memory: bool = False  # Memory that only the allocation added is scheduled, and is no limit.
     requirements: str = ""  # A ClassAd expression that each of its nodes must meet.
 
     def amounts(self, slots: list[Slot]) -> dict[str, dict[str, int]]:

@@ -6,6 +6,7 @@ import pwd
 import shutil
 import signal
 import stat
+import sys
 from pathlib import Path
 
 import psutil
@@ -125,12 +126,16 @@ def test_qdel_lets_a_job_tidy_up_and_then_kills_what_is_left(cluster):
     assert (cluster.work / "tidied").exists() and not alive(stubborn)
 
 
-def test_what_a_job_leaves_in_the_background_ends_with_it(cluster):
-    job_id = cluster.shell("timeout 100 sleep 100 & echo $! > pid; until [ -e go ]; do sleep 0.02; done")
+@pytest.mark.parametrize(
+    "daemon",
+    ["timeout 100", "setsid env -i", "setsid prlimit --locks=unlimited"],
+    ids=["own group", "own session and no environment", "and without its mark"],
+)
+def test_what_a_job_leaves_behind_is_gone_before_its_slot_is_freed(cluster, daemon):
+    job_id = cluster.shell(f"{daemon} sh -c 'sleep 100 & echo $! > pid' & until [ -e go ]; do sleep 0.02; done")
     child = started_child(cluster)
     (cluster.work / "go").touch()
-    assert cluster.finished(job_id)["Exit_status"] == 0
-    until(lambda: not alive(child))
+    assert cluster.finished(job_id)["Exit_status"] == 0 and not alive(child)
 
 
 @pytest.mark.parametrize(
@@ -228,3 +233,51 @@ def test_jobs_do_not_inherit_signals_that_the_cluster_was_started_ignoring(tmp_p
             assert cluster.finished(cluster.shell("kill -HUP $$"))["Exit_status"] == 129
     finally:
         signal.signal(signal.SIGHUP, before)
+
+
+def test_one_jobs_daemon_is_not_killed_when_another_job_ends(cluster):
+    job_id = cluster.shell("setsid sh -c 'sleep 100 & echo $! > pid'; sleep 100", "-l", "host=n1")
+    daemon = started_child(cluster)
+    assert cluster.finished(cluster.shell("true", "-l", "host=n1"))["Exit_status"] == 0 and alive(daemon)
+    cluster.run("qdel", job_id)
+    assert cluster.finished(job_id)["Exit_status"] == 271 and not alive(daemon)
+
+
+HOG = "import os, time; data = b'x' * (200 << 20); os.fork(); os.fork(); time.sleep(2)"
+
+
+@pytest.mark.parametrize(
+    ("resources", "program", "status", "words"),
+    [
+        ("mem=100mb", HOG, -27, "exceeded resource mem: mem "),
+        ("mem=300mb", HOG, 0, "finished"),
+        ("pmem=100mb", "import time; data = b'x' * (200 << 20); time.sleep(9)", -27, "exceeded resource pmem"),
+        ("pvmem=100mb", HOG, 1, "failed with exit status 1"),
+        ("cput=1", "while True: pass", -28, "exceeded resource cput"),
+        ("pcput=1", "while True: pass", 137, "killed by signal"),
+        ("file=1mb", "open(__import__('os').environ['TMPDIR'] + '/f', 'w').write('x' * (2 << 20))", 1, "failed"),
+        (
+            "nice=7",
+            "import os; raise SystemExit(os.nice(0) - os.getpriority(os.PRIO_PROCESS, os.getppid()))",
+            7,
+            "failed",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "=" in value[:6] else "",
+)
+def test_limits_are_enforced_and_shared_pages_count_once(cluster, resources, program, status, words):
+    job = cluster.finished(cluster.qsub("-l", resources, "--", sys.executable, "-c", program))
+    assert job["Exit_status"] == status and words in job["comment"]
+
+
+def test_memory_that_only_the_allocation_added_is_no_limit_and_gpus_are_given_by_index(tmp_path):
+    site = '[allocation]\nminimum = { mem = "64mb" }\n[queues.workq]\n[queues.small]\ndefault_chunk = { mem = "64mb" }'
+    with Cluster(tmp_path, site, ["n1:ncpus=8:ngpus=3"]) as cluster:
+        free, limited = (cluster.qsub("-q", queue, "--", sys.executable, "-c", HOG) for queue in ("workq", "small"))
+        line = 'echo "[$CUDA_VISIBLE_DEVICES]"; until [ -e go ]; do sleep 0.02; done'
+        jobs = [cluster.shell(line, "-l", f"ngpus={count}", "-o", str(count)) for count in (2, 1, 0)]
+        (cluster.work / "go").touch()
+        cluster.run("batchbus", "wait", *jobs)
+        assert [(cluster.work / name).read_text() for name in "210"] == ["[0,1]\n", "[2]\n", "[]\n"]
+        assert [cluster.finished(job)["Exit_status"] for job in (free, limited)] == [0, -27]
+        assert int(cluster.job(free)["resources_used"]["mem"].removesuffix("kb")) > 200 << 10
