@@ -76,7 +76,7 @@ def reserve(
         "id": replaced,
         "host": os.uname().nodename,
     }
-    reply = Gate().change("reserve", request)
+    reply = Gate().ask("reserve", request) if plain["dry_run"] else Gate().change("reserve", request)
     verdict = ("would be " if plain["dry_run"] else "") + ("confirmed" if reply["granted"] else "denied")
     report(as_json, reply, "\n".join([f"{reply['id'] or 'It'} {verdict}", *_booking_lines(reply["bookings"])]))
     for text in filter(None, [*reply["notes"], reply["cause"]]):
@@ -119,7 +119,10 @@ def _moment(text: str | None, zone: str) -> int | None:
         return int(time.time()) + 1 + parse_duration(text[1:])
     try:
         moment = datetime.fromisoformat(text)
-        return int(moment.replace(tzinfo=moment.tzinfo or ZoneInfo(zone)).timestamp())
+        moment = moment.replace(tzinfo=moment.tzinfo or ZoneInfo(zone))
+        if datetime.fromtimestamp(moment.timestamp(), moment.tzinfo).time() != moment.time():
+            raise Refused(Code.BAD_TIME, f"the clocks of {zone} skip {text}")
+        return int(moment.timestamp())
     except KeyError:
         raise Refused(Code.BAD_TIME, f"there is no time zone {quoted(zone)}", "write it like Europe/Prague") from None
     except (ValueError, OverflowError):

@@ -34,6 +34,6 @@ def confirm(decisions: Decisions, command: events.Reserve) -> None:
 def confirm_repair(decisions: Decisions, command: events.Repair) -> None:
     state, now = decisions.state, decisions.now
     current = command.version == state.calendar.version and all_fit(state, now, command.changes)
-    for change in command.changes if current else repair(state, now):
+    for change in command.changes if current else repair(state, now)[0]:
         anything_left = any(booking.end > now for booking in change.bookings)
         decisions.make(change if anything_left else events.Unbooked(change.reservation, "given_up", change.why))

@@ -17,8 +17,7 @@ class Watchman:
         state, version = self._state, self._state.calendar.version
         if version == self._settled:
             return None
-        changes = repair(state, now) if (broken := needs_repair(state, now)) else []
-        # Otherwise it is a matter of time: of the grace period, or of how far ahead repairs look.
-        if changes or not broken:
+        changes, unsettled = repair(state, now) if needs_repair(state, now) else ([], False)
+        if changes or not unsettled:
             self._settled = version
         return Repair(Origin("", "", now), version, changes) if changes else None

@@ -6,6 +6,7 @@ from itertools import islice, pairwise
 from zoneinfo import ZoneInfo
 
 from dateutil.rrule import rrulestr
+from msgspec.structs import replace
 
 from batchbus import api, limits
 from batchbus.jobs import Origin
@@ -30,7 +31,8 @@ def _bad_time(cause: str, fix: str = "") -> Refused:
     return Refused(Code.BAD_TIME, cause, fix)
 
 
-def define(routing: Routing, origin: Origin, owner: str, request: api.Reserve) -> Definition:
+def define(routing: Routing, origin: Origin, owner: str, request: api.Reserve, cpus: int) -> Definition:
+    """`cpus` is how many the cluster has up."""
     catalog, maintenance = routing.catalog, request.maintenance is not None
     if not origin.manager and (maintenance or not {"*", origin.user} & set(catalog.reservations.users)):
         deed = "book maintenance" if maintenance else "reserve, and those whom the site file names"
@@ -48,12 +50,20 @@ def define(routing: Routing, origin: Origin, owner: str, request: api.Reserve) -
         raise Refused(
             Code.BAD_VALUE, "maintenance takes whole nodes", "give it a start and a duration, and no resources"
         )
-    step = catalog.reservations.step
+    step, now = catalog.reservations.step, int(origin.time)
+    if maintenance and (
+        request.prefer != "earliest" or request.deadline not in (None, (request.arrival or 0) + stages[0].duration)
+    ):
+        raise Refused(Code.BAD_VALUE, "maintenance has a fixed time", "give it only a start and a duration")
+    # An update of one that is running may name its original start, and then asks for what is left.
+    gone = now - request.arrival if request.id and request.arrival is not None and request.deadline is None else 0
+    if 0 < gone < stages[0].duration and len(stages) == 1 and not request.recurrence:
+        request, stages = replace(request, arrival=now), [replace(stages[0], duration=stages[0].duration - gone)]
     lengths = [stage.duration if maintenance else -(-stage.duration // step) * step for stage in stages]
     length = {"all": max, "any": min}.get(request.order, sum)(lengths)
-    windows = _windows(request, *_window(request, length, 1 if maintenance else step, int(origin.time)))
-    waves = sum(min(stage.gangs, 100) if divisible(stage.gang) else stage.gangs for stage in stages)
-    limits.check("the reservation", waves * len(windows), limits.WAVES, "gangs to place in all its occurrences")
+    windows = _windows(request, *_window(request, length, 1 if maintenance else step, now))
+    waves = sum(_waves(stage, cpus) for stage in stages)
+    limits.check("the reservation", waves * len(windows), limits.WAVES, "waves of gangs in all its occurrences")
     return Definition(
         plain(request.name),
         queue,
@@ -66,6 +76,11 @@ def define(routing: Routing, origin: Origin, owner: str, request: api.Reserve) -
         request.timezone if request.recurrence else "",
         request.maintenance,
     )
+
+
+def _waves(stage: Stage, cpus: int) -> int:
+    at_once = max(cpus // stage.gang.usage["ncpus"], 1) if divisible(stage.gang) else 1
+    return -(-stage.gangs // at_once)
 
 
 def _stage(routing: Routing, queue: str, manager: bool, stage: api.StageRequest) -> Stage:
@@ -116,6 +131,8 @@ def _windows(request: api.Reserve, arrival: int, deadline: int) -> list[tuple[in
         raise _bad_time(f"the recurrence cannot have {quoted(odd[0])}", example)
     if "FREQ=" not in rule or ("COUNT=" in rule) == ("UNTIL=" in rule):
         raise _bad_time("the recurrence needs FREQ, and one of COUNT and UNTIL", example)
+    if "INTERVAL=" in rule and "BYDAY=" in rule and re.search("HOURLY|DAILY", rule):
+        raise _bad_time("with both INTERVAL and BYDAY, FREQ must be WEEKLY or MONTHLY", example)
     try:
         zone = ZoneInfo(request.timezone)
     except (ValueError, KeyError, OSError):

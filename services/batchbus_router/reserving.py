@@ -17,7 +17,7 @@ def admit_reservation(routing: Routing, state: State, origin: Origin, request: a
     plain(origin.host)
     number = parse_reservation_id(request.id, state.catalog.name) if request.id else 0
     owner = reservation_to_change(state, number, origin).origin.user if number else origin.user
-    return events.Reserve(origin, define(routing, origin, owner, request), number)
+    return events.Reserve(origin, define(routing, origin, owner, request, state.usable_capacity()["ncpus"]), number)
 
 
 def dry_run(state: State, command: events.Reserve) -> api.Reserved:

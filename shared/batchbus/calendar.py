@@ -25,6 +25,11 @@ class Calendar:
         twin.live, twin.tracks = dict(self.live), {track: steps.copy() for track, steps in self.tracks.items()}
         return twin
 
+    def covers(self, number: int, node: str, time: float) -> bool:
+        """Whether a job of that reservation is counted on the node's timeline, as part of a booking."""
+        bookings = self.live[number].bookings if number in self.live else ()
+        return any(booking.start <= time < booking.end and node in booking.amounts for booking in bookings)
+
     def apply(self, event: events.Booked | events.Rebooked | events.Unbooked, time: float, memory: int) -> set[Track]:
         """Gives the timelines that changed. What is past stays on them for `memory` seconds, for users' averages."""
         old = self.live.get(event.reservation)

@@ -104,7 +104,9 @@ class State:
         if node.timeline is None:
             node.timeline = steps = self.calendar.tracks.get(node.name, Steps()).copy()
             for job in node.jobs.values():
-                if job.run and not job.request.reservation:
+                if job.run and not self.calendar.covers(number := job.request.reservation, node.name, self.time):
+                    if number and job.run.stop:
+                        continue  # Its reservation has turned it out, and the next one will not wait for it.
                     own = [slot for slot in job.run.slots if slot.node == node.name]
                     steps.add(-math.inf, job.run.end, self.taken(job.request, own)[node.name])
         return node.timeline

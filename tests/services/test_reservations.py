@@ -336,3 +336,85 @@ def check_promises(site):
     for job in state.jobs.values():
         assert "about to start" not in site.job(job.id).comment
         assert not job.request.reservation or job.request.reservation in state.calendar.live
+
+
+@pytest.mark.parametrize("spare", [False, True])
+def test_maintenance_hours_away_leaves_a_running_reservation_alone_until_then(spare):
+    site = Pipeline(nodes=THREE[: 1 + spare])
+    site.advance(60)
+    site.reserve(("ncpus=4", 36000), arrival=0)
+    job = site.qsub("-q", "R1", "-l", "walltime=600", user="root")
+    site.reserve(("", 600), arrival=32400, maintenance=["a"])
+    site.advance(1)
+    parts = [(booking.end - booking.start, *booking.nodes) for booking in site.reservation("R1").bookings]
+    assert parts == [(32400, "a"), (3600, "b")][: 1 + spare] and site.job(job).state == "R"
+
+
+def test_a_running_reservation_that_loses_an_idle_node_keeps_the_rest_and_its_jobs():
+    site = Pipeline(nodes=THREE)
+    site.reserve(("select=3:ncpus=4", 9000), arrival=0)
+    jobs = [site.qsub("-q", "R1", "-l", "ncpus=4", user="root") for _ in range(2)]
+    lose(site, "c")
+    assert [site.job(job).state for job in jobs] == ["R", "R"] and nodes_of(site, "R1") == "ab"
+    assert "was cut down, as node c is down" in site.reservation("R1").history[-1].text
+
+
+def test_extending_a_running_reservation_keeps_its_jobs():
+    site = Pipeline(nodes=THREE)
+    blocker = site.qsub("-l", "host=a,ncpus=2,walltime=50")
+    site.reserve(("select=4", 100), arrival=0)
+    jobs = [site.qsub("-q", "R1", user="root") for _ in range(4)]
+    site.advance(10)
+    site.end(blocker)
+    assert site.reserve(("select=4", 500), arrival=-10, id="R1").bookings[0].end == site.now + 490
+    assert [site.job(job).state for job in jobs] == ["R"] * 4
+
+
+def test_a_job_that_its_reservation_left_behind_still_holds_its_node():
+    site = Pipeline(nodes=THREE[:2])
+    site.advance(60)
+    site.reserve(("ncpus=4", 9000), arrival=0)
+    site.qsub("-q", "R1", "-l", "ncpus=4,walltime=500", user="root")
+    for offline in (True, False):
+        site.round([events.MarkNodes(site.origin("root"), ["a"], offline)])
+        site.watch()
+    assert site.reserve(("ncpus=4", 10), arrival=100).earliest == site.now + 500
+
+
+def test_a_node_that_shrinks_under_a_job_loses_its_reservation_to_another():
+    site = Pipeline(nodes=["a:ncpus=8", "b:ncpus=4"])
+    site.qsub("-l", "ncpus=4,walltime=1000")
+    site.reserve(("ncpus=4", 10), arrival=100)
+    site.join("a:ncpus=6")
+    site.advance(31)
+    assert nodes_of(site, "R1") == "b"
+
+
+def test_what_can_move_does_so_at_once_while_the_rest_waits_for_the_node():
+    site = Pipeline(nodes=THREE[:2])
+    site.advance(60)
+    site.reserve(("ncpus=4", 10), arrival=100), site.reserve(("select=2:ncpus=4", 10), arrival=9000)
+    site.advance(16, silent=["a"])
+    assert (nodes_of(site, "R1"), site.reservation("R2").state) == ("b", "degraded")
+
+
+def test_maintenance_of_all_takes_in_nodes_that_join_or_grow():
+    site = Pipeline(nodes=FOUR)
+    site.reserve(("", 100), arrival=0, maintenance=[])
+    site.qsub()
+    site.join("n1:ncpus=8"), site.join("n2:ncpus=8")
+    assert site.running == []
+
+
+def test_a_window_too_short_for_its_waves_says_so_and_too_many_waves_are_refused():
+    site = Pipeline(nodes=THREE[:2])
+    stage = {"resources": {"ncpus": 4}, "duration": 600, "count": 4}
+    assert f"needs a deadline of {clock(site.now + 1300)}" in site.reserve(stages=[stage], arrival=100).cause
+    with pytest.raises(Refused, match="the limit is"):
+        site.reserve(stages=[stage | {"count": 160_000}])
+
+
+def test_a_window_is_searched_past_the_average_and_past_an_unlucky_order_of_stages():
+    site = Pipeline(OPEN + "average = 25\nwindow = 100", FOUR)
+    assert [site.reserve(("ncpus=4", 25)).bookings[0].start - site.now for _ in range(2)] == [0, 101]
+    assert Pipeline(nodes=["a:ncpus=8", "b:ncpus=2"]).reserve(("ncpus=2", 9), ("ncpus=8", 9), arrival=5).granted

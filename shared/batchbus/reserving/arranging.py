@@ -4,12 +4,13 @@ import heapq
 import math
 from collections.abc import Callable
 
+from batchbus import limits
 from batchbus.reservations import Booking, Preference, Reservation, plan_track
 from batchbus.reserving.plan import Plan
 from batchbus.searching import Window
 
 _MOST_SLOTS = 200
-_MOST_SLIDES = 1000
+_MOST_SLIDES = 200
 
 
 class Arranger:
@@ -30,8 +31,14 @@ class Arranger:
         arrival = max(arrival, self._plan.now)
         numbers = list(range(len(self._stages)))[:: -1 if self._late else 1]
         ways = [self._spread] * (self._prefer == "spread" and self._order != "no_gap") + [self._greedy]
+        turns = [[number] for number in numbers] if self._order == "any" else [numbers]
+        # A stage of small chunks may have taken the only node that a later one fits on.
+        largest_first = sorted(
+            numbers, key=lambda n: -max(c.needs.get("ncpus", 0) for c in self._stages[n].gang.chunks)
+        )
+        turns += [largest_first] * (self._order == "all" and largest_first != numbers)
         for way in ways:
-            for chosen in [[number] for number in numbers] if self._order == "any" else [numbers]:
+            for chosen in turns:
                 if bookings := self._sliding(way, chosen, arrival, deadline):
                     return sorted(bookings, key=lambda booking: booking.start)
         return None
@@ -107,6 +114,8 @@ class Arranger:
         )
 
     def _wave(self, number: int, most: int, first: float, last: float) -> Booking | None:
+        if len(self._made) >= limits.WAVES:
+            return None
         self._put_on_plan()
         window = Window(first, last, self._stages[number].duration, self._late, self._plan.rules.step)
         booking = self._plan.wave(self._reservation, number, most, window, self._occurrence)

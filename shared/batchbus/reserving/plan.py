@@ -2,16 +2,17 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from fractions import Fraction
 
 from msgspec.structs import replace
 
 from batchbus.calculator import share_of
 from batchbus.nodes import Node
+from batchbus.placement import place
 from batchbus.request import Request, Slot
 from batchbus.reservations import POOL, Booking, Reservation, Track, plan_track, user_track
-from batchbus.searching import Limit, Window, find
+from batchbus.searching import Limit, Window, find, room_over
 from batchbus.state import State
 from batchbus.steps import Steps
 from batchbus.timelines import pool_size, pool_timeline
@@ -38,6 +39,7 @@ class Plan:
         self.rules = state.catalog.reservations
         self.nodes: Collection[Node] = state.usable_nodes()
         self.with_user_caps = True
+        self.familiar: Mapping[Track, Mapping[str, int]] = {}  # Room that is taken first, if it will do.
         self._changed: dict[Track, Steps] = {}
 
     def steps(self, track: Track) -> Steps:
@@ -81,7 +83,22 @@ class Plan:
         }
         limits = [Limit(self.steps(track), self.capacity(track), needs) for track in self.totals(reservation)]
         limits += [Limit(self.steps(POOL), self.capacity(POOL), request.pooled)] if request.pooled else []
-        return find(request, self.nodes, self.timeline, limits, window)
+        found = find(request, self.nodes, self.timeline, limits, window)
+        if found is None or not self.familiar:
+            return found
+        start, end = found[0], found[0] + window.duration
+
+        def familiar_room(node: Node) -> dict[str, int] | None:
+            room = room_over(request, node, self.timeline(node), start, end)
+            return (
+                {name: min(room.get(name, 0), held) for name, held in self.familiar[node.name].items()}
+                if room
+                else None
+            )
+
+        return start, place(
+            request, [node for node in self.nodes if node.name in self.familiar], familiar_room
+        ) or found[1]
 
     def wave(self, reservation: Reservation, stage: int, most: int, window: Window, occurrence: int) -> Booking | None:
         """As many of the stage's gangs as fit, up to `most`, at the nearest time at which one does."""
@@ -117,14 +134,22 @@ class Plan:
 
     def excess(self, reservation: Reservation, bookings: Iterable[Booking]) -> tuple[Track, str] | None:
         """A timeline and a resource on which these bookings, already on the plan, have more than there is."""
-        counted = self.totals(reservation)
-        for booking in bookings:
-            for track, amounts in reservation.tracks(booking) if booking.end > self.now else ():
-                if isinstance(track, str) or track == POOL or track in counted:
-                    room = self.steps(track).room(self.capacity(track), max(booking.start, self.now), booking.end)
-                    if name := next((name for name, amount in amounts.items() if amount and room[name] < 0), None):
-                        return track, name
-        return None
+        return next((found[1:] for booking in bookings if (found := self.first_excess(reservation, booking))), None)
+
+    def first_excess(self, reservation: Reservation, booking: Booking) -> tuple[float, Track, str] | None:
+        counted, start, found = self.totals(reservation), max(booking.start, self.now), []
+        for track, amounts in reservation.tracks(booking) if booking.end > self.now else ():
+            if isinstance(track, str) or track == POOL or track in counted:
+                steps, capacity = self.steps(track), self.capacity(track)
+                room = steps.room(capacity, start, booking.end)
+                for name in (name for name, amount in amounts.items() if amount and room[name] < 0):
+                    over = (
+                        at
+                        for at, _, n in steps.pieces(start, booking.end)
+                        if steps.loads[name][n] > capacity.get(name, 0)
+                    )
+                    found.append((next(over), track, name))
+        return min(found, key=lambda excess: excess[0], default=None)
 
     def above_average(self, reservation: Reservation, bookings: list[Booking]) -> str | None:
         """A resource of which the owner would have too much in some window, with these bookings on the plan."""

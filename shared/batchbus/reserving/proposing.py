@@ -9,7 +9,7 @@ from batchbus.events import Reserve
 from batchbus.jobs import NO_LIMIT, Origin
 from batchbus.placement import place, shortage, whole_room
 from batchbus.reasons import clock, shortage_in_words
-from batchbus.reservations import POOL, Booking, Definition, Denial, Reservation, Stage, Track
+from batchbus.reservations import POOL, Booking, Definition, Denial, Preference, Reservation, Stage, Track
 from batchbus.reserving.arranging import Arranger
 from batchbus.reserving.plan import Plan
 from batchbus.resources import format_value
@@ -47,6 +47,7 @@ def _plan_without(state: State, now: float, reservation: Reservation) -> Plan:
     if old := state.calendar.live.get(reservation.id):
         plan.book(old, old.bookings, -1)
         own = {name for booking in old.bookings for name in booking.amounts}
+        plan.familiar = old.held_at(now)
         plan.nodes = sorted(plan.nodes, key=lambda node: node.name not in own)
     return plan
 
@@ -64,13 +65,12 @@ def propose(state: State, now: float, reservation: Reservation) -> list[Booking]
     """`reservation` has a normalised definition, and its bookings are not looked at."""
     definition = reservation.definition
     if definition.maintenance is not None:
-        return _maintenance(state, definition)
+        return maintenance_bookings(state, definition)
     plan = _plan_without(state, now, reservation)
     bookings: list[Booking] = []
     for number, (arrival, deadline) in enumerate(definition.windows):
-        found = Arranger(plan, reservation, number, definition.prefer).arrange(arrival, deadline)
-        cause = _objection(plan, reservation, found) if found else ""
-        if not found or cause:
+        found, cause = _acceptable(plan, reservation, number, definition.prefer, arrival, deadline)
+        if not found:
             return _denial(plan, reservation, number, cause)
         bookings += found
         if number + 1 < len(definition.windows):
@@ -78,7 +78,24 @@ def propose(state: State, now: float, reservation: Reservation) -> list[Booking]
     return bookings
 
 
-def _maintenance(state: State, definition: Definition) -> list[Booking] | Denial:
+def _acceptable(
+    plan: Plan, reservation: Reservation, number: int, prefer: Preference, arrival: float, deadline: float
+) -> tuple[list[Booking] | None, str]:
+    """Where an arrangement meets an objection, the window is narrowed past it. Gives the objection if none will do."""
+    cause, stride = "", math.ceil(2 * plan.rules.window / _AVERAGE_TRIES)
+    for _ in range(_AVERAGE_TRIES):
+        if not (found := Arranger(plan, reservation, number, prefer).arrange(arrival, deadline)):
+            break
+        if not (cause := _objection(plan, reservation, found)):
+            return found, ""
+        if prefer == "latest":
+            deadline = max(booking.end for booking in found) - stride
+        else:
+            arrival = found[0].start + stride
+    return None, cause
+
+
+def maintenance_bookings(state: State, definition: Definition) -> list[Booking] | Denial:
     """It is never denied room: other reservations give way, and jobs that already run go on."""
     names = definition.maintenance or list(state.nodes)
     if not names or not set(names) <= state.nodes.keys():
@@ -137,11 +154,13 @@ def _denial(plan: Plan, reservation: Reservation, number: int, cause: str) -> De
         )
     window = f"from {clock(max(arrival, plan.now))} to {clock(deadline)}"
     cause = cause or f"running jobs and other reservations leave no room {window}"
-    cause = f"occurrence {number + 1}: {cause}" if len(definition.windows) > 1 else cause
-    for _ in range(_AVERAGE_TRIES):
-        if not (found := Arranger(plan, reservation, number, "earliest").arrange(arrival, NO_LIMIT)):
-            return Denial(f"{cause}; no later time is sure to work, as when jobs with no walltime hold the nodes")
-        if not _objection(plan, reservation, found):
-            return Denial(f"{cause}; the earliest start that would work is {clock(found[0].start)}", found[0].start)
-        arrival = found[0].start + math.ceil(2 * plan.rules.window / _AVERAGE_TRIES)
-    return Denial(f"{cause}; no later time would work either")
+    found, objection = _acceptable(plan, reservation, number, "earliest", arrival, NO_LIMIT)
+    which = f"occurrence {number + 1}: " * (len(definition.windows) > 1)
+    if not found:
+        why = "" if objection else ", as when jobs with no walltime hold the nodes"
+        return Denial(f"{which}{cause}; no later time was found either{why}")
+    start, end = found[0].start, max(booking.end for booking in found)
+    if end - start > deadline - arrival:
+        needs = f"its stages and waves take {format_duration(end - start)}, from {clock(start)} at the earliest"
+        return Denial(f"{which}{needs}, so it needs a deadline of {clock(end)} or later")
+    return Denial(f"{which}{cause}; the earliest start that would work is {clock(start)}", None if which else start)

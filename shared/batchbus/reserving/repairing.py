@@ -21,32 +21,34 @@ Key = tuple[int, int]  # A reservation, and one of its occurrences. A lower one 
 
 
 class _Unit(Struct):
-    """An occurrence, which is kept or given up whole."""
+    """An occurrence, which is kept or given up whole. One in which jobs are running keeps what it can."""
 
     reservation: Reservation
-    promised: list[Booking]
+    original: list[Booking]
+    promised: list[Booking]  # The same, but one that has begun may be cut in two where its trouble starts.
     placed: list[Booking]  # What stands for it on the plan.
     why: str = ""
     given_up: bool = False
 
 
 def needs_repair(state: State, now: float) -> bool:
-    """Whether reservations alone hold more of anything than there is, at any time to come."""
+    """Whether more of anything is promised than there is, at any time to come."""
     plan = Plan(state, now)
     tracks = (track for track in state.calendar.tracks if isinstance(track, str) or track[0] != "user")
-    return any(
-        min(state.calendar.tracks[t].room(plan.capacity(t), now, math.inf).values(), default=0) < 0 for t in tracks
-    )
+    return any(min(plan.steps(t).room(plan.capacity(t), now, math.inf).values(), default=0) < 0 for t in tracks)
 
 
-def repair(state: State, now: float) -> list[Rebooked]:
-    """Nothing changes just after a restart, and nothing is given up for a node that has only just gone."""
-    grace = state.catalog.reservations.grace
-    if now < state.elected + grace:
-        return []
-    mending = _Mending(state, now)
-    may_come_back = any(not node.up and now < node.changed + grace for node in state.nodes.values())
-    return [] if may_come_back and any(unit.given_up for unit in mending.units.values()) else mending.changes()
+def repair(state: State, now: float) -> tuple[list[Rebooked], bool]:
+    """The changes, and whether time alone may call for more.
+
+    Nothing changes just after a restart, and nothing is given up while a booked node has only just gone.
+    """
+    rules = state.catalog.reservations
+    if now < state.elected + rules.grace:
+        return [], True
+    booked = (state.nodes[track] for track in state.calendar.tracks if isinstance(track, str))
+    patient = any(not node.up and now < node.changed + rules.grace for node in booked)
+    return _Mending(state, now, patient).changes(), patient or rules.ahead is not None
 
 
 def all_fit(state: State, now: float, changes: list[Rebooked]) -> bool:
@@ -59,23 +61,23 @@ def all_fit(state: State, now: float, changes: list[Rebooked]) -> bool:
 
 
 class _Mending:
-    def __init__(self, state: State, now: float) -> None:
+    def __init__(self, state: State, now: float, patient: bool) -> None:
+        self._patient = patient
         self._plan = plan = Plan(state, now)
         plan.with_user_caps = False
         self.units: dict[Key, _Unit] = {}
         for reservation in state.calendar.live.values():
             for booking in reservation.bookings if reservation.definition.maintenance is None else ():
                 if booking.end > now:
-                    unit = self.units.setdefault((reservation.id, booking.occurrence), _Unit(reservation, [], []))
-                    unit.promised.append(booking)
-                    unit.placed.append(booking)
+                    unit = self.units.setdefault((reservation.id, booking.occurrence), _Unit(reservation, [], [], []))
+                    for bookings in (unit.original, unit.promised, unit.placed):
+                        bookings.append(booking)
         todo = sorted(key for key, unit in self.units.items() if self._is_short(unit))
         # Each first keeps what it still can, so that a senior's lost chunks go to room that is really free.
         for key in todo:
             self._put(self.units[key], [])
         for unit in (self.units[key] for key in todo):
-            for booking in unit.promised:
-                self._add(unit, self._kept(unit, booking))
+            self._keep_what_fits(unit)
         while todo:
             key = heapq.heappop(todo)
             for displaced in self._mend(key):
@@ -85,7 +87,7 @@ class _Mending:
     def changes(self) -> list[Rebooked]:
         by_reservation: dict[int, dict[int, _Unit]] = {}
         for (number, occurrence), unit in self.units.items():
-            if unit.placed != unit.promised:
+            if unit.placed != unit.original:
                 by_reservation.setdefault(number, {})[occurrence] = unit
         changes = []
         for number, units in by_reservation.items():
@@ -119,6 +121,9 @@ class _Mending:
         unit = self.units[key]
         if self._settle(unit):
             return []
+        if self._patient:
+            self._put(unit, unit.original)
+            return []
         start, end = min(b.start for b in unit.promised), max(b.end for b in unit.promised)
         juniors = [
             other
@@ -136,12 +141,40 @@ class _Mending:
         for other, placed in removed.items():
             self._put(self.units[other], placed)
         unit.given_up = True
+        if self._has_begun(unit):
+            self._keep_what_fits(unit)
+            in_use = unit.reservation.id in self._plan.state.reserved_jobs
+            kept = [b for b in unit.placed if b.slots and (in_use or b in unit.promised)]
+            self._put(unit, [b for b in kept if not self._plan.excess(unit.reservation, [b])])
         return []
+
+    def _has_begun(self, unit: _Unit) -> bool:
+        occurrence = unit.original[0].occurrence
+        return any(b.start <= self._plan.now for b in unit.reservation.bookings if b.occurrence == occurrence)
+
+    def _keep_what_fits(self, unit: _Unit) -> None:
+        self._cut(unit)
+        for booking in unit.promised:
+            self._add(unit, self._kept(unit, booking))
+
+    def _cut(self, unit: _Unit) -> None:
+        """Trouble that is hours away must not move or end what is running now. The unit is off the plan."""
+        plan, parts = self._plan, []
+        plan.book(unit.reservation, unit.promised)
+        for booking in unit.promised:
+            trouble = plan.first_excess(unit.reservation, booking) if booking.start <= plan.now else None
+            cuts = trouble and trouble[0] > plan.now and math.floor(trouble[0])
+            parts += (
+                [replace(booking, end=cuts), replace(booking, start=cuts)] if cuts and cuts > plan.now else [booking]
+            )
+        plan.book(unit.reservation, unit.promised, -1)
+        unit.promised = parts
 
     def _settle(self, unit: _Unit, in_time: bool = True) -> bool:
         """At the same times if it can be, and else, if it has not begun, anywhere in its window."""
         plan, reservation = self._plan, unit.reservation
         self._put(unit, [])
+        self._cut(unit)
         for booking in unit.promised:
             if (whole := self._completed(unit, booking)) is None:
                 break
@@ -151,7 +184,7 @@ class _Mending:
                 return True
         self._put(unit, [])
         occurrence, definition = unit.promised[0].occurrence, reservation.definition
-        if in_time and all(b.start > plan.now for b in reservation.bookings if b.occurrence == occurrence):
+        if in_time and not self._has_begun(unit):
             found = Arranger(plan, reservation, occurrence, definition.prefer).arrange(*definition.windows[occurrence])
             self._put(unit, found or [])
             if plan.excess(reservation, unit.placed) or plan.above_average(reservation, unit.placed):
@@ -212,10 +245,11 @@ class _Mending:
 
 
 def _in_words(unit: _Unit) -> str:
-    start = unit.promised[0].start
+    changed = next((booking for booking in unit.promised if booking not in unit.placed), unit.promised[0])
+    part = f"its time from {clock(changed.start)}"
     if unit.given_up:
-        return f"its time from {clock(start)} was given up, as {unit.why}, and there is no room elsewhere"
-    if unit.placed[0].start != start:
-        return f"its time from {clock(start)} moved to {clock(unit.placed[0].start)}, as {unit.why}"
-    nodes = sorted({name for booking in unit.placed for name in booking.amounts})
-    return f"its time from {clock(start)} is now on {', '.join(nodes[:5])}{', ...' * (len(nodes) > 5)}, as {unit.why}"
+        return f"{part} was {'cut down' if unit.placed else 'given up'}, as {unit.why}, and there is no room elsewhere"
+    if unit.placed[0].start != unit.promised[0].start:
+        return f"{part} moved to {clock(unit.placed[0].start)}, as {unit.why}"
+    nodes = sorted({name for booking in unit.placed if booking.end > changed.start for name in booking.amounts})
+    return f"{part} is now on {', '.join(nodes[:5])}{', ...' * (len(nodes) > 5)}, as {unit.why}"

@@ -10,6 +10,7 @@ from batchbus import events
 from batchbus.jobs import NO_LIMIT, Job, Outcome, Stop
 from batchbus.request import Request
 from batchbus.reservations import POOL, Reservation
+from batchbus.reserving.proposing import maintenance_bookings
 from batchbus.scheduling.decisions import Decisions
 from batchbus.timelines import clear_until, take_from
 
@@ -20,6 +21,7 @@ class Timekeeper:
         self._state = state = decisions.state
         self._due = dict.fromkeys(state.calendar.live, -math.inf)
         self._times = [(-math.inf, number) for number in sorted(state.calendar.live)]
+        self._maintenance: set[int] = set()
         self._waiting: dict[int, dict[Job, None]] = {}
 
     def next_time(self) -> float:
@@ -38,6 +40,7 @@ class Timekeeper:
                 del self._due[number]
                 numbers.append(number)
         for number in numbers:
+            self._refresh_maintenance(number)
             if (reservation := self._state.calendar.live.get(number)) and (change := reservation.next_change(now)):
                 self.look_at(number, change)
             elif reservation:
@@ -47,6 +50,21 @@ class Timekeeper:
         for reservation in filter(None, map(self._state.calendar.live.get, numbers)):
             self._clear_nodes(reservation)
         return bool(numbers)
+
+    def nodes_changed(self) -> None:
+        for number in self._maintenance:
+            self.look_at(number)
+
+    def _refresh_maintenance(self, number: int) -> None:
+        """It holds whole nodes, and all of them if it said so, also when one grows or joins."""
+        reservation = self._state.calendar.live.get(number)
+        if reservation is None or reservation.definition.maintenance is None:
+            self._maintenance.discard(number)
+            return
+        self._maintenance.add(number)
+        bookings = maintenance_bookings(self._state, reservation.definition)
+        if isinstance(bookings, list) and bookings != reservation.bookings:
+            self._decisions.make(events.Rebooked(number, bookings, "a node joined or changed, and is held whole too"))
 
     def review(self, job: Job) -> None:
         """Of a job that waits in a reservation, which may have ended while the job was on its way."""
