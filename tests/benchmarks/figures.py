@@ -15,7 +15,7 @@ class Row:
     def __str__(self):
         value = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
         compared = f"{self.ratio:.2f}x {self.against}" if self.ratio is not None else ""
-        return f"{self.what:64}{value:>12} {self.unit:8}{compared}".rstrip()
+        return f"{self.what:64}{value:>12} {self.unit:10}{compared}".rstrip()
 
 
 def seconds(work):
