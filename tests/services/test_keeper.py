@@ -1,5 +1,8 @@
 """The keeper's core, with real processes."""
 
+import functools
+import multiprocessing
+
 import pytest
 from msgspec.structs import replace
 
@@ -15,6 +18,19 @@ from tests.pipeline import Pipeline
 def marks(tmp_path):
     (tmp_path / "marks").touch()
     return tmp_path / "marks"
+
+
+def in_a_process_of_its_own(test):
+    """A keeper kills every child that no job owns, and pytest's children include the shared cluster."""
+
+    @functools.wraps(test)
+    def run(**fixtures):
+        process = multiprocessing.get_context("fork").Process(target=test, kwargs=fixtures)
+        process.start()
+        process.join()
+        assert process.exitcode == 0, "see the captured stderr"
+
+    return run
 
 
 def keeper(folder, boot="first"):
@@ -35,6 +51,7 @@ def results(attempts):
     return [outcome for _, outcome in attempts.heartbeat().results]
 
 
+@in_a_process_of_its_own
 def test_a_repeated_order_runs_once_even_across_a_restart_and_after_its_result_is_forgotten(tmp_path, marks):
     attempts, incarnation = keeper(tmp_path)
     orders = orders_for(incarnation, marks)
@@ -50,6 +67,7 @@ def test_a_repeated_order_runs_once_even_across_a_restart_and_after_its_result_i
     assert (results(attempts), marks.read_text()) == ([], "ran\n")
 
 
+@in_a_process_of_its_own
 def test_a_reboot_keeps_results_and_voids_earlier_orders(tmp_path, marks):
     attempts, before = keeper(tmp_path)
     orders = orders_for(before, marks)
@@ -63,6 +81,7 @@ def test_a_reboot_keeps_results_and_voids_earlier_orders(tmp_path, marks):
     assert after != before and len(results(attempts)) == 1 and marks.read_text() == "ran\n"
 
 
+@in_a_process_of_its_own
 def test_a_job_that_was_deleted_before_its_order_arrived_never_starts(tmp_path, marks):
     attempts, incarnation = keeper(tmp_path)
     orders = orders_for(incarnation, marks)
@@ -71,6 +90,7 @@ def test_a_job_that_was_deleted_before_its_order_arrived_never_starts(tmp_path, 
     assert ([outcome.cause for outcome in results(attempts)], marks.read_text()) == (["stopped"], "")
 
 
+@in_a_process_of_its_own
 def test_another_users_job_is_not_run_with_this_users_rights(tmp_path, marks):
     attempts, incarnation = keeper(tmp_path)
     attempts.obey(orders_for(incarnation, marks, "somebody"))
