@@ -52,6 +52,7 @@ class Attempts:
         become_reaper()
         self.live: dict[int, _Live] = {}  # By mark.
         self._leaders: dict[int, int] = {}  # The mark of each first process that has not been reaped.
+        self._suspects: dict[int, set[int]] = {}  # For each stray with no mark, the jobs that it may be from.
         self._sampled = 0.0
         self._journal = journal
         self._files = os.path.join(spool, "jobs")
@@ -139,9 +140,18 @@ class Attempts:
         return processes_of({record.mark: record.session if led else 0 for record, led in records})
 
     def _strays(self) -> set[int | None]:
-        """The marks of the orphans that have come to us. One that no job owns is killed, and counts as None."""
+        """The marks of the orphans that have come to us.
+
+        One with no mark is spared while any job that it may be from runs. Then it is killed, and counts as None.
+        """
         owners = {pid: owner_of(pid, self.live, self._leaders) for pid in children() - self._leaders.keys()}
-        for pid in (pid for pid, mark in owners.items() if mark is None):
+        unmarked = [pid for pid, mark in owners.items() if mark is None]
+        running = set(self._leaders.values()) if unmarked else set()
+        self._suspects = {pid: self._suspects.get(pid, running) & running for pid in unmarked}
+        for pid, suspects in self._suspects.items():
+            if suspects:
+                del owners[pid]
+                continue
             try:
                 os.kill(pid, signal.SIGKILL)
             except OSError:

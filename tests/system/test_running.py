@@ -134,6 +134,10 @@ def test_qdel_lets_a_job_tidy_up_and_then_kills_what_is_left(cluster):
 def test_what_a_job_leaves_behind_is_gone_before_its_slot_is_freed(cluster, daemon):
     job_id = cluster.shell(f"{daemon} sh -c 'sleep 100 & echo $! > pid' & until [ -e go ]; do sleep 0.02; done")
     child = started_child(cluster)
+    # The end of any job on its node makes the keeper look for strays.
+    node = cluster.job(job_id)["exec_host"].partition("/")[0]
+    cluster.finished(cluster.qsub("-l", f"host={node}", "--", "true"))
+    assert alive(child)
     (cluster.work / "go").touch()
     assert cluster.finished(job_id)["Exit_status"] == 0 and not alive(child)
 
