@@ -42,10 +42,13 @@ async def test_the_plan_comes_back_whole_after_sigkill_and_is_repaired_when_a_no
         cluster.start()
         async with cluster.client() as client:
             assert await client.reservations() == before and not (await client.reserve(request)).granted
-        cluster.run("pbsnodes", "-o", "a")
+        # Either node may have joined first, and so have been booked first.
+        lost, left = "ab" if "resv_nodes = (a:" in cluster.run("pbs_rstat", "-f", "R1").stdout else "ba"
+        cluster.run("pbsnodes", "-o", lost)
         until(lambda: "given up" in cluster.run("batchbus", "reservations", "R2").stdout)
-        assert "resv_nodes = (b:ncpus=8)" in cluster.run("pbs_rstat", "-f", "R1").stdout
-        assert "the older R1 needs its room, as node a is offline" in cluster.run("pbs_rstat", "-f", "R2").stdout
+        assert f"resv_nodes = ({left}:ncpus=8)" in cluster.run("pbs_rstat", "-f", "R1").stdout
+        told = cluster.run("pbs_rstat", "-f", "R2").stdout
+        assert f"the older R1 needs its room, as node {lost} is offline" in told
 
 
 @pytest.fixture(scope="module")
