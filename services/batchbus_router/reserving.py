@@ -4,6 +4,7 @@ from batchbus import api, events
 from batchbus.ids import parse_reservation_id, reservation_id
 from batchbus.jobs import Origin
 from batchbus.lookup import reservation_to_change
+from batchbus.reasons import first_few
 from batchbus.reservations import Denial, Reservation
 from batchbus.reserving.proposing import with_proposal
 from batchbus.reserving.views import booking_views
@@ -49,6 +50,4 @@ def _not_drained(state: State, maintenance: Reservation) -> list[str]:
         if job.run and job.run.end > first.start
     }
     ids = [job.name_on(state.catalog.name) for job in sorted(jobs, key=lambda job: job.key)]
-    return [
-        f"jobs that already run there may not have ended by then: {', '.join(ids[:20])}" + ", ..." * (len(ids) > 20)
-    ] * bool(ids)
+    return [f"jobs that already run there may not have ended by then: {first_few(ids, 20)}"] * bool(ids)

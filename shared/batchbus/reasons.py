@@ -1,6 +1,7 @@
 """The reasons for which a job waits, and their words."""
 
 import time
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -127,6 +128,10 @@ RoomReason = PoolShort | NoMatch | NoNodes | NodesAway | NoRoom | TooIntricate |
 Reason = JobReason | LimitReason | RoomReason | ServiceDown | Starting
 
 
+def first_few(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + ", ..." * (len(names) > most)
+
+
 def clock(moment: float) -> str:
     return time.strftime("%a %b %d %H:%M:%S %Y %Z", time.localtime(moment))
 
@@ -189,7 +194,7 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
         case NoNodes(known):
             text = f"all {known} nodes are down or offline" if known else "no node has joined the cluster"
         case NodesAway(nodes):
-            text = f"it needs nodes that are down or offline: {', '.join(nodes[:5])}" + ", ..." * (len(nodes) > 5)
+            text = f"it needs nodes that are down or offline: {first_few(nodes)}"
         case NoRoom(short, never, choosy):
             text = shortage_in_words(short, never, catalog) + ", among the nodes that requirements allow it" * choosy
         case TooIntricate():

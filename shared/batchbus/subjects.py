@@ -2,7 +2,7 @@
 
 from urllib.parse import quote, unquote
 
-STREAMS = ADMITTED, PLANNED, DECIDED = "ADMITTED", "PLANNED", "DECIDED"
+ADMITTED, PLANNED, DECIDED = "ADMITTED", "PLANNED", "DECIDED"
 BUCKET = "CATALOG"
 CATALOG_KEY = "site"
 ROLL_CALL = "batchbus.rollcall"

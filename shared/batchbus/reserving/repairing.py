@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from batchbus.events import Rebooked
 from batchbus.placement import fits
-from batchbus.reasons import clock
+from batchbus.reasons import clock, first_few
 from batchbus.request import Slot
 from batchbus.reservations import POOL, Booking, Reservation, Track
 from batchbus.reserving.arranging import Arranger
@@ -109,7 +109,7 @@ class _Mending:
     def _cause(self, track: Track, name: str) -> str:
         if not isinstance(track, str):
             away = [node.name for node in self._plan.state.nodes.values() if not node.usable and track != POOL]
-            without = f" without {', '.join(away[:5])}" + ", ..." * (len(away) > 5) if away else ""
+            without = f" without {first_few(away)}" if away else ""
             return f"{'the site' if track == POOL else 'the plan'} no longer has enough {name}{without}"
         node = self._plan.state.nodes[track]
         if not node.usable:
@@ -252,4 +252,4 @@ def _in_words(unit: _Unit) -> str:
     if unit.placed[0].start != unit.promised[0].start:
         return f"{part} moved to {clock(unit.placed[0].start)}, as {unit.why}"
     nodes = sorted({name for booking in unit.placed if booking.end > changed.start for name in booking.amounts})
-    return f"{part} is now on {', '.join(nodes[:5])}{', ...' * (len(nodes) > 5)}, as {unit.why}"
+    return f"{part} is now on {first_few(nodes)}, as {unit.why}"
