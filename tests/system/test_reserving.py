@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from batchbus import JobRequest, api
+from batchbus import JobRequest, Refused, api
 from tests.cluster import ME, ROOT, Cluster, until
 
 RECORDED = ROOT.parent / "shared/cases/pbs/output/reservations.txt"
@@ -49,6 +49,17 @@ async def test_the_plan_comes_back_whole_after_sigkill_and_is_repaired_when_a_no
         assert f"resv_nodes = ({left}:ncpus=8)" in cluster.run("pbs_rstat", "-f", "R1").stdout
         told = cluster.run("pbs_rstat", "-f", "R2").stdout
         assert f"the older R1 needs its room, as node {lost} is offline" in told
+
+
+async def test_the_client_deletes_a_reservation_and_frees_its_room(own_cluster):
+    request = api.Reserve(stages=WHOLE_NODE, arrival=int(time.time()) + 9999)
+    async with own_cluster.client() as client:
+        reserved = await client.reserve(request)
+        assert not (await client.reserve(request)).granted
+        await client.unreserve(reserved.id)
+        assert (await client.reserve(request)).granted
+        with pytest.raises(Refused, match="R99"):
+            await client.unreserve("R99")
 
 
 @pytest.fixture(scope="module")
