@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from batchbus import Client, subjects
-from batchbus.bus import Credential
+from batchbus import Client
+from batchbus.credential import Credential
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests/cases"
@@ -32,13 +32,14 @@ def until(condition, seconds=30):
 
 
 class Cluster:
-    def __init__(self, folder, site='name = "test"', nodes=("n1:ncpus=8:mem=64gb",), programs=BIN):
+    def __init__(self, folder, site='name = "test"', nodes=("n1:ncpus=8:mem=64gb",), programs=BIN, options=()):
         self.folder = Path(folder, "cluster")
         self.work = Path(folder, "work")
         self.work.mkdir(parents=True, exist_ok=True)
         self.site = Path(folder, "site.toml")
         self.site.write_text(site)
         self.nodes = nodes
+        self.options = options
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("PBS_")}
         self.env |= {"BATCHBUS_DIR": str(self.folder), "PATH": f"{programs}:{os.environ['PATH']}"}
         self.launcher = None
@@ -65,7 +66,7 @@ class Cluster:
 
     def start(self, again=False):
         options = ["--site", self.site, *(f"--node={node}" for node in self.nodes)]
-        command = ["batchbus", "up", *([] if again else options)]
+        command = ["batchbus", "up", *self.options, *([] if again else options)]
         self.launcher = subprocess.Popen(command, env=self.env, stdout=subprocess.PIPE, text=True)
         assert self.launcher.stdout.readline().startswith("ready")
         return self
@@ -123,9 +124,12 @@ class Cluster:
         until(lambda: not alive(process))
 
     def serve(self, service, **env):
+        return self.spawn(service, ["batchbus", "serve", service], **env)
+
+    def spawn(self, service, command, **env):
         log = self.folder / "logs" / f"{service}-{len(self._extras) + 2}.log"
         with open(log, "ab") as file:
-            self._extras.append(subprocess.Popen(["batchbus", "serve", service], env=self.env | env, stderr=file))
+            self._extras.append(subprocess.Popen(command, env=self.env | env, stderr=file))
         until(lambda: "connected" in log.read_text())
         return self._extras[-1]
 
@@ -159,11 +163,9 @@ class Cluster:
         return Credential.read(self.folder / "credentials" / f"{name}.json")
 
     def client(self, user=ME, **options):
-        """Another user's client speaks through the gate's credential, as that user's commands would."""
         path = self.folder / "credentials" / f"user-{user}.json"
         if not path.exists():
-            gate = json.loads(path.with_name("gate.json").read_text())
-            path.write_text(json.dumps(gate | {"inbox": subjects.user_inbox(subjects.token(user))}))
+            self.run("batchbus", "credentials", "issue", "user", user)
         return Client(path, **options)
 
 

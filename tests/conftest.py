@@ -1,7 +1,10 @@
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.cluster import Cluster
+from tests.people import People
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -25,4 +28,20 @@ def cluster(shared_cluster, tmp_path):
 @pytest.fixture
 def own_cluster(tmp_path):
     with Cluster(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def people():
+    if os.getuid() != 0:
+        pytest.skip("only root can make Unix users and run jobs as them")
+    with People() as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def lab(people):
+    """A multi-user cluster, for tests that break nothing. Carol manages it."""
+    site = f'name = "lab"\nmanagers = ["{people.carol.name}"]'
+    with people.cluster(site, nodes=("n1:ncpus=8:mem=64gb", "n2:ncpus=8:mem=64gb")) as cluster:
         yield cluster

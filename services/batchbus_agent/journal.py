@@ -18,12 +18,20 @@ from batchbus.orders import Attempt, Terms
 _COMPACT_BYTES = 4 << 20
 
 
+class Epilogue(Struct):
+    path: str
+    timeout: int
+    arguments: list[str]  # The prologue's.
+
+
 class Record(Struct, tag=True, omit_defaults=True):
     """An attempt. Its last line in the journal is its state."""
 
     attempt: Attempt
     job_id: str
     terms: Terms
+    user: str
+    uid: int = -1
     started: float = 0.0  # On the monotonic clock, which all processes of one boot share.
     session: int = 0
     stdout: str = ""
@@ -37,6 +45,9 @@ class Record(Struct, tag=True, omit_defaults=True):
     stopping: Outcome | None = None  # Why it has been told to go.
     cput: float = 0.0
     mem: int = 0
+    in_prologue: bool = False
+    epilogue: Epilogue | None = None
+    ended: Outcome | None = None  # Its processes are gone. It becomes the outcome once the epilogue is over.
     outcome: Outcome | None = None
 
 

@@ -13,10 +13,11 @@ import msgspec
 import structlog
 
 from batchbus import logs
-from batchbus.folder import SocketAddress
+from batchbus.folder import SocketAddress, take_lock
 from batchbus.orders import Orders, Report
 from batchbus_agent import link
 from batchbus_agent.attempts import Attempts
+from batchbus_agent.cgroups import take_cgroups
 from batchbus_agent.journal import Journal, this_boot
 
 log = structlog.get_logger()
@@ -85,7 +86,7 @@ class Keeper:
 
 def main(spool: str) -> int:
     logs.configure("keeper")
-    if not link.take_lock(os.path.join(spool, "keeper.lock")):
+    if not take_lock(os.path.join(spool, "keeper.lock")):
         log.warning("another keeper holds the spool")
         return 1
     journal = Journal(spool, this_boot())
@@ -103,7 +104,7 @@ def main(spool: str) -> int:
     # Output files get the job's own umask.
     os.umask(0)
     log.info("keeping", pid=os.getpid())
-    asyncio.run(Keeper(Attempts(journal, spool)).run(listener))
+    asyncio.run(Keeper(Attempts(journal, spool, take_cgroups())).run(listener))
     return 0
 
 

@@ -1,7 +1,6 @@
 """The Unix socket between an agent and its keeper, and the files beside it."""
 
 import asyncio
-import fcntl
 import os
 
 from batchbus.folder import cluster_folder
@@ -13,17 +12,6 @@ ROLL_CALL = b""
 
 def spool_of(node: str) -> str:
     return os.path.join(cluster_folder(), "nodes", node)
-
-
-def take_lock(path: str) -> bool:
-    """Held until this process ends."""
-    descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return False
-    return True
 
 
 def send(writer: asyncio.StreamWriter, data: bytes) -> None:

@@ -1,22 +1,31 @@
 """Finds the processes of jobs, wherever they have gone.
 
-A job's processes are those in its session, and those with its mark: a number kept as the soft limit on file locks,
-which Linux ignores and every child inherits, through setsid, a double fork or an emptied environment. The keeper is
-also their reaper, so one that sheds both comes to it as a stray when its parent ends.
+With cgroups, a job's processes are those in its group. Without, they are those in its session, and those of its owner
+with its mark: a number kept as the soft limit on file locks, which Linux ignores and every child inherits, through
+setsid, a double fork or an emptied environment. The keeper is also their reaper, so one that sheds both comes to it as
+a stray when its parent ends.
 """
 
 import ctypes
 import os
+import re
 import resource
 import secrets
-from collections.abc import Container, Iterable, Iterator, Mapping
+import signal
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import psutil
 from msgspec import Struct
 
+from batchbus_agent.cgroups import Cgroups
+
 _RLIMIT_LOCKS = 10
-_PR_SET_CHILD_SUBREAPER = 36
+_LOCKS_LINE = re.compile(rb"Max file locks +(\d+)")
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
+_prctl = ctypes.CDLL(None).prctl
+# What the site's scripts start has this mark, and is left alone.
+SITE_MARK = 1
 
 
 class Usage(Struct):
@@ -26,12 +35,21 @@ class Usage(Struct):
 
 
 def become_reaper() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def end_with_parent(number: int = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def hide_memory() -> None:
+    """From the user that this process runs as: it holds other users' scripts."""
+    _prctl(_PR_SET_DUMPABLE, 0)
 
 
 def new_mark() -> int:
     hard = resource.getrlimit(_RLIMIT_LOCKS)[1]
-    return secrets.randbelow(1 << 48 if hard == resource.RLIM_INFINITY else hard + 1)
+    return SITE_MARK + 1 + secrets.randbelow(1 << 48 if hard == resource.RLIM_INFINITY else hard - SITE_MARK)
 
 
 @contextmanager
@@ -45,34 +63,67 @@ def marking(mark: int) -> Iterator[None]:
         resource.setrlimit(_RLIMIT_LOCKS, before)
 
 
-def children() -> set[int]:
+class Tracker:
+    def __init__(self, cgroups: Cgroups | None) -> None:
+        self.uids = {SITE_MARK: os.getuid()}  # Of each mark's owner.
+        # The mark of each first process. A session's id is sure to be the job's only until its leader is reaped.
+        self.leaders: dict[int, int] = {}
+        self._cgroups = cgroups
+        self._suspects: dict[int, set[int]] = {}  # For each stray with no mark, the jobs that it may be from.
+
+    def processes(self, marks: Iterable[int]) -> dict[int, list[psutil.Process]]:
+        """By mark, the live processes of each of these jobs that has any."""
+        found: dict[int, list[psutil.Process]] = {}
+        wanted = set(marks)
+        for pid in psutil.pids() if wanted else ():
+            if (mark := self._owner(pid)) in wanted:
+                with suppress(psutil.Error):
+                    if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                        found.setdefault(mark, []).append(process)
+        return found
+
+    def strays(self, own: Iterable[int], running: Mapping[int, object]) -> set[int | None]:
+        """The marks of the orphans that have come to us. `own` has our other children, and `running` is by mark.
+
+        One with no mark is spared while any job that it may be from runs. Then it is killed, and counts as None.
+        """
+        owners = {pid: self._owner(pid) for pid in _children().difference(self.leaders, own)}
+        unmarked = [pid for pid, mark in owners.items() if mark is None]
+        self._suspects = {pid: self._suspects.get(pid, set(running)) & running.keys() for pid in unmarked}
+        for pid, suspects in self._suspects.items():
+            if suspects:
+                del owners[pid]
+                continue
+            try:
+                os.kill(pid, signal.SIGKILL)
+            except OSError:
+                del owners[pid]  # It is out of our reach, and must not hold up every job's end.
+        return set(owners.values())
+
+    def _owner(self, pid: int) -> int | None:
+        with suppress(OSError, psutil.Error):
+            if (session := os.getsid(pid)) == 0:
+                return None  # One of the kernel's many threads.
+            if self._cgroups:
+                return self._cgroups.mark_of(pid) or SITE_MARK
+            if (mark := self.leaders.get(session)) is not None:
+                return mark
+            # Even root may lack the right to ask the kernel for another user's limits, and anyone can read this.
+            with open(f"/proc/{pid}/limits", "rb", buffering=0) as file:
+                mark = int(match[1]) if (match := _LOCKS_LINE.search(file.read(4096))) else 0
+            # Anyone can copy a mark too, to run up another's job's usage.
+            if mark in self.uids and psutil.Process(pid).uids().real == self.uids[mark]:
+                return mark
+        return None
+
+
+def _children() -> set[int]:
     try:
         with open(f"/proc/self/task/{os.getpid()}/children", "rb") as file:
             return set(map(int, file.read().split()))
     except FileNotFoundError:
         # Some kernels are built without that list, and the whole table must be walked.
         return {child.pid for child in psutil.Process().children()}
-
-
-def owner_of(pid: int, marks: Container[int], sessions: Mapping[int, int]) -> int | None:
-    """The mark of the job that has this process. `sessions` gives the mark for each session."""
-    with suppress(OSError):
-        if (mark := sessions.get(os.getsid(pid))) is not None:
-            return mark
-        return mark if (mark := resource.prlimit(pid, _RLIMIT_LOCKS)[0]) in marks else None
-    return None
-
-
-def processes_of(marks: Mapping[int, int]) -> dict[int, list[psutil.Process]]:
-    """By mark, the live processes of each job that has any. `marks` gives each one's session, or 0."""
-    found: dict[int, list[psutil.Process]] = {}
-    sessions = {session: mark for mark, session in marks.items() if session}
-    for pid in psutil.pids() if marks else ():
-        if (mark := owner_of(pid, marks, sessions)) is not None:
-            with suppress(psutil.Error):
-                if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-                    found.setdefault(mark, []).append(process)
-    return found
 
 
 def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
@@ -87,6 +138,9 @@ def usage(processes: Iterable[psutil.Process], exact: bool = False) -> Usage:
     for process in processes:
         with suppress(psutil.Error):
             used.cput += sum(process.cpu_times()[:4])
-            memory = process.memory_full_info().pss if exact else process.memory_info().rss
+            memory = process.memory_info().rss
+            # A process can hide the exact figure, and must not gain by it.
+            with suppress(psutil.AccessDenied):
+                memory = process.memory_full_info().pss if exact else memory
             used.mem, used.largest = used.mem + memory, max(used.largest, memory)
     return used

@@ -1,14 +1,13 @@
-"""Starts a job's process as PBS would: its shell, environment, folder and output files."""
+"""Starts a job's process as PBS would: its shell, environment, folder and output files. It runs as the job's owner."""
 
-import grp
 import os
-import pwd
 import resource
+import secrets
 import shlex
 import shutil
 import subprocess
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Literal
 
 import msgspec
@@ -18,19 +17,16 @@ from batchbus.ids import WHOLE, format_id
 from batchbus.jobs import Spec, output_path
 from batchbus.orders import Launch
 from batchbus.request import Request
+from batchbus_agent.files import NODE_FILE, SCRIPT_FILE
 from batchbus_agent.journal import Record
 from batchbus_agent.processes import marking
+from batchbus_agent.users import CannotStart, User, group_name
 
-# Each job has its own, as scripts edit their node file and remove themselves.
-NODE_FILE, SCRIPT_FILE = ".nodes", ".SC"
 _LIMITS = {"pcput": resource.RLIMIT_CPU, "pvmem": resource.RLIMIT_AS, "file": resource.RLIMIT_FSIZE}
 _PATH = "/usr/local/bin:/usr/bin:/bin"
+_NODE_VARIABLES = {name: os.environ[name] for name in ("TZ",) if name in os.environ}
 # A job that submits with -V must not hand these down to a job that is not in an array.
 _MEMBER_VARIABLES = ("PBS_ARRAY_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID")
-
-
-class CannotStart(Exception):
-    pass
 
 
 class Job(Struct):
@@ -42,106 +38,125 @@ class Job(Struct):
     request: Request
     script: bytes | None
     environment: bytes
+    record: Record
+    preamble: bytes = b""  # What the prologue wrote.
+    cgroup: int | None = None  # The descriptor that it joins by.
 
     @property
     def here(self) -> dict[str, int]:
         """What it has of this node, which is its first."""
         return self.request.amounts(self.launch.slots)[self.launch.slots[0].node]
 
+    def node_file(self) -> bytes:
+        """A line for each MPI process, which is one for each chunk unless mpiprocs says more."""
+        lines = [(s.node, s.count * self.request.chunks[s.chunk].layout.get("mpiprocs", 1)) for s in self.launch.slots]
+        return "".join(f"{node}\n" * count for node, count in lines).encode()
 
-class Spawner:
-    def __init__(self) -> None:
-        self._user = pwd.getpwuid(os.getuid())
-        self._null = os.open(os.devnull, os.O_RDWR)
 
-    def spawn(self, job: Job, record: Record) -> subprocess.Popen[bytes]:
-        """Fills in the record's paths as it goes."""
-        if job.launch.origin.user != self._user.pw_name:
-            raise CannotStart(f"this node runs jobs for {self._user.pw_name} only")
-        try:
-            with ExitStack() as descriptors, marking(record.mark):
-                return self._spawn(job, record, descriptors)
-        except subprocess.SubprocessError:
-            raise CannotStart("its nice, pcput, pvmem or file is beyond what this node allows") from None
-        except OSError as error:
-            raise CannotStart(f"{error.strerror}: {error.filename}" if error.filename else str(error)) from None
+class Spawned(Struct, omit_defaults=True):
+    """A first process, or why there is none: `error` is the job's doing, and `fault` the node's."""
 
-    def _spawn(self, job: Job, record: Record, descriptors: ExitStack) -> subprocess.Popen[bytes]:
-        spec = job.spec
-        stdout = stderr = self._null
-        if spec.join != "eo":
-            record.stdout, stdout = self._output(job, record, descriptors, "o")
-        if spec.join != "oe":
-            record.stderr, stderr = self._output(job, record, descriptors, "e")
-        if spec.join == "oe":
-            record.stderr, stderr = record.stdout, stdout
-        elif spec.join == "eo":
-            record.stdout, stdout = record.stderr, stderr
-        os.mkdir(record.tmpdir, 0o700)
-        _write(record.files + NODE_FILE, _node_file(job), 0o644)
-        shell = spec.shell or self._user.pw_shell or "/bin/sh"
-        folder = spec.directory or self._user.pw_dir
-        environment = self._environment(job, record, shell, folder)
-        stdin = self._null
-        if job.script is None:
-            arguments = _in_group(spec.group, [_program(spec.command[0], environment, folder), *spec.command[1:]])
-            program = arguments[0]
-        else:
-            _write(script := record.files + SCRIPT_FILE, job.script, 0o700)
-            # As in PBS, a login shell reads the script's name from its input. That works in every kind of shell.
-            program, arguments = shell, [f"-{os.path.basename(shell)}"]
-            stdin, feed = os.pipe()
-            descriptors.callback(os.close, stdin)
-            with open(feed, "wb", buffering=0) as pipe:
-                pipe.write(os.fsencode(f"exec {shlex.join(_in_group(spec.group, [script]))}\n"))
-        return subprocess.Popen(
-            arguments,
-            executable=program,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            cwd=folder,
-            env=environment,
-            umask=spec.umask,
-            start_new_session=True,
-            preexec_fn=_limiter(job.request),
-        )
+    pid: int = 0
+    stdout: str = ""
+    stderr: str = ""
+    error: str = ""
+    fault: str = ""
+    unsure: bool = False  # It may have started after all.
 
-    def _output(self, job: Job, record: Record, descriptors: ExitStack, letter: Literal["o", "e"]) -> tuple[str, int]:
-        spec, workdir = job.spec, job.launch.origin.workdir
-        path = output_path(spec, workdir, record.job_id, letter)
-        if path == os.devnull:
-            return path, self._null
-        path = os.path.join(self._user.pw_dir, path)
-        if os.path.isdir(path):
-            in_folder = msgspec.structs.replace(spec, stdout=f"{path}/", stderr=f"{path}/")
-            path = output_path(in_folder, workdir, record.job_id, letter)
-        # A rerun adds to its output. O_NONBLOCK keeps a pipe with no reader from hanging the keeper.
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK
-        descriptor = os.open(path, flags | os.O_TRUNC * (record.attempt.number == 1), 0o666 & ~spec.umask)
-        descriptors.callback(os.close, descriptor)
-        os.set_blocking(descriptor, True)
-        return path, descriptor
 
-    def _environment(self, job: Job, record: Record, shell: str, folder: str) -> dict[str, str]:
-        user, request, attempt = self._user, job.request, record.attempt
-        first = request.chunks[0]
-        threads = str(first.layout.get("ompthreads", first.needs.get("ncpus", 1)))
-        environment: dict[str, str] = {"PATH": _PATH, "OMP_NUM_THREADS": threads}
-        environment |= msgspec.json.decode(job.environment)
-        for name in _MEMBER_VARIABLES:
-            environment.pop(name, None)
-        if attempt.index != WHOLE:
-            ids = format_id(attempt.job, job.server, array=True), str(attempt.index), str(attempt.index)
-            environment |= zip(_MEMBER_VARIABLES, ids, strict=True)
-        if record.node_gpus:
-            # The keeper may itself have been given only some of the machine's.
-            names = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(names[i] if i < len(names) else str(i) for i in record.gpus)
-        return environment | {
-            "HOME": user.pw_dir,
-            "USER": user.pw_name,
-            "LOGNAME": user.pw_name,
+def spawn(job: Job, user: User, gid: int) -> Spawned:
+    spawned = Spawned()
+    try:
+        with ExitStack() as descriptors, marking(job.record.mark):
+            process = _spawn(job, user, gid, spawned, descriptors)
+        # The keeper reaps it, and Popen must not.
+        spawned.pid, process.returncode = process.pid, 0
+    except CannotStart as error:
+        spawned.error = str(error)
+    except subprocess.SubprocessError:
+        spawned.error = "its nice, pcput, pvmem or file is beyond what this node allows"
+    except OSError as error:
+        spawned.error = f"{error.strerror}: {error.filename}" if error.filename else str(error)
+    return spawned
+
+
+def _spawn(job: Job, user: User, gid: int, spawned: Spawned, descriptors: ExitStack) -> subprocess.Popen[bytes]:
+    spec = job.spec
+    stdin = stdout = stderr = os.open(os.devnull, os.O_RDWR)
+    descriptors.callback(os.close, stdin)
+    # Its errors first, so that there is somewhere to say what is wrong with the other.
+    if spec.join != "oe":
+        spawned.stderr, stderr = _output(job, user, descriptors, "e") or ("", stderr)
+    if spec.join != "eo":
+        spawned.stdout, stdout = _output(job, user, descriptors, "o") or ("", stdout)
+    if spec.join == "oe":
+        spawned.stderr, stderr = spawned.stdout, stdout
+    elif spec.join == "eo":
+        spawned.stdout, stdout = spawned.stderr, stderr
+    if job.preamble:
+        with suppress(OSError):
+            os.write(stdout, job.preamble)
+    shell = spec.shell or user.shell
+    folder = spec.directory or user.home
+    environment = _environment(job, user, shell, folder)
+    if job.script is None:
+        arguments = _in_group(gid, [_program(spec.command[0], environment, folder), *spec.command[1:]])
+        program = arguments[0]
+    else:
+        # As in PBS, a login shell reads the script's name from its input. That works in every kind of shell.
+        program, arguments = shell, [f"-{os.path.basename(shell)}"]
+        stdin, feed = os.pipe()
+        descriptors.callback(os.close, stdin)
+        with open(feed, "wb", buffering=0) as pipe:
+            pipe.write(os.fsencode(f"exec {shlex.join(_in_group(gid, [job.record.files + SCRIPT_FILE]))}\n"))
+    return subprocess.Popen(
+        arguments,
+        executable=program,
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        cwd=folder,
+        env=environment,
+        umask=spec.umask,
+        start_new_session=True,
+        preexec_fn=_limiter(job),
+    )
+
+
+def _output(job: Job, user: User, descriptors: ExitStack, letter: Literal["o", "e"]) -> tuple[str, int] | None:
+    spec, workdir, job_id = job.spec, job.launch.origin.workdir, job.record.job_id
+    path = output_path(spec, workdir, job_id, letter)
+    if path == os.devnull:
+        return None
+    path = os.path.join(user.home, path)
+    if os.path.isdir(path):
+        path = output_path(msgspec.structs.replace(spec, stdout=f"{path}/", stderr=f"{path}/"), workdir, job_id, letter)
+    # A rerun adds to its output. O_NONBLOCK keeps a pipe with no reader from hanging us.
+    flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK
+    descriptor = os.open(path, flags | os.O_TRUNC * (not job.launch.rerun), 0o666 & ~spec.umask)
+    descriptors.callback(os.close, descriptor)
+    os.set_blocking(descriptor, True)
+    return path, descriptor
+
+
+def _environment(job: Job, user: User, shell: str, folder: str) -> dict[str, str]:
+    record, request, attempt = job.record, job.request, job.record.attempt
+    first = request.chunks[0]
+    threads = str(first.layout.get("ompthreads", first.needs.get("ncpus", 1)))
+    environment: dict[str, str] = {"PATH": _PATH, "OMP_NUM_THREADS": threads} | _NODE_VARIABLES
+    environment |= msgspec.json.decode(job.environment)
+    for name in _MEMBER_VARIABLES:
+        environment.pop(name, None)
+    if attempt.index != WHOLE:
+        ids = format_id(attempt.job, job.server, array=True), str(attempt.index), str(attempt.index)
+        environment |= zip(_MEMBER_VARIABLES, ids, strict=True)
+    return (
+        environment
+        | gpu_variables(record)
+        | {
+            "HOME": user.home,
+            "USER": user.name,
+            "LOGNAME": user.name,
             "SHELL": shell,
             "PWD": folder,
             "TMPDIR": record.tmpdir,
@@ -149,8 +164,9 @@ class Spawner:
             "NCPUS": threads,
             "PBS_ENVIRONMENT": "PBS_BATCH",
             "PBS_JOBID": record.job_id,
+            "PBS_JOBCOOKIE": secrets.token_hex(16).upper(),
             "PBS_JOBNAME": job.spec.name,
-            "PBS_JOBDIR": user.pw_dir,
+            "PBS_JOBDIR": user.home,
             "PBS_QUEUE": request.queue,
             "PBS_NODEFILE": record.files + NODE_FILE,
             "PBS_NODENUM": "0",
@@ -161,15 +177,27 @@ class Spawner:
             "PBS_NUM_NODES": str(len({slot.node for slot in job.launch.slots})),
             "PBS_NUM_PPN": str(first.layout.get("mpiprocs", 1)),
         }
+    )
 
 
-def _limiter(request: Request) -> Callable[[], None] | None:
-    """Sets the limits that the kernel keeps for each process. That slows a spawn, so only jobs with any get it."""
+def gpu_variables(record: Record) -> dict[str, str]:
+    if not record.node_gpus:
+        return {}
+    # The keeper may itself have been given only some of the machine's.
+    names = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names[i] if i < len(names) else str(i) for i in record.gpus)}
+
+
+def _limiter(job: Job) -> Callable[[], None] | None:
+    """Puts it under the limits that the kernel keeps. That slows a spawn, so only jobs with any get it."""
+    request = job.request
     asked = {
         name: value for name in ("nice", *_LIMITS) if isinstance(value := request.resources.get(name), int) and value
     }
 
     def limit() -> None:
+        if job.cgroup is not None:
+            os.write(job.cgroup, b"0")
         for name, value in asked.items():
             if name == "nice":
                 os.nice(value)
@@ -178,18 +206,7 @@ def _limiter(request: Request) -> Callable[[], None] | None:
                 most = value if hard == resource.RLIM_INFINITY else min(value, hard)
                 resource.setrlimit(_LIMITS[name], (most, most))
 
-    return limit if asked else None
-
-
-def _write(path: str, content: bytes, mode: int) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(content)
-
-
-def _node_file(job: Job) -> bytes:
-    """A line for each MPI process, which is one for each chunk unless mpiprocs says more."""
-    lines = [(s.node, s.count * job.request.chunks[s.chunk].layout.get("mpiprocs", 1)) for s in job.launch.slots]
-    return "".join(f"{node}\n" * count for node, count in lines).encode()
+    return limit if asked or job.cgroup is not None else None
 
 
 def _program(name: str, environment: dict[str, str], folder: str) -> str:
@@ -204,14 +221,6 @@ def _program(name: str, environment: dict[str, str], folder: str) -> str:
     return found
 
 
-def _in_group(name: str, command: list[str]) -> list[str]:
-    """Only sg lets a process that is not root's change its group."""
-    if not name:
-        return command
-    try:
-        gid = grp.getgrnam(name).gr_gid
-    except KeyError:
-        raise CannotStart(f"this node has no group {name}") from None
-    if gid not in (os.getgid(), *os.getgroups()) and os.getuid() != 0:
-        raise CannotStart(f"its owner is not in the group {name}")
-    return command if gid == os.getgid() else ["/usr/bin/sg", name, f"exec {shlex.join(command)}"]
+def _in_group(gid: int, command: list[str]) -> list[str]:
+    """Only sg lets a keeper that is not root change the group."""
+    return command if gid == os.getgid() else ["/usr/bin/sg", group_name(gid), f"exec {shlex.join(command)}"]

@@ -8,11 +8,10 @@ from itertools import islice
 
 from batchbus import api, limits
 from batchbus.catalog import Catalog
-from batchbus.endpoint import Handler
+from batchbus.endpoint import Caller, Handler
 from batchbus.ids import WHOLE
 from batchbus.jobs import Job
 from batchbus.refusal import Code, Refused
-from batchbus.runtime import Managers
 from batchbus_aggregator.explaining import explain
 from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.lml import raw_lml
@@ -31,7 +30,6 @@ _LML_PAGE = (limits.REPLY_BYTES - 1024) // 4
 class Desk:
     def __init__(self, follower: Follower) -> None:
         self._follower = follower
-        self._managers = Managers()
         self._own_lml = f"lml.{secrets.token_hex(8)}"
         self._snapshots: dict[str, str] = {}
         self._looking_ahead = asyncio.Semaphore(4)  # Each has a copy of the state.
@@ -49,21 +47,21 @@ class Desk:
             self._own_lml: (api.LmlQuery, self._lml),
         }
 
-    async def _jobs(self, user: str, query: api.JobQuery) -> object:
+    async def _jobs(self, caller: Caller, query: api.JobQuery) -> object:
         picture = await self._follower.current()
-        return job_page(picture, query, JobViews(picture, user, self._managers.include(user, picture.state.catalog)))
+        return job_page(picture, query, JobViews(picture, caller.name, caller.manages(picture.state.catalog)))
 
-    async def _nodes(self, user: str, query: api.NodeQuery) -> object:
+    async def _nodes(self, caller: Caller, query: api.NodeQuery) -> object:
         return node_page(await self._follower.current(), query)
 
-    async def _reservations(self, user: str, query: api.ReservationQuery) -> object:
+    async def _reservations(self, caller: Caller, query: api.ReservationQuery) -> object:
         return reservation_page(await self._follower.current(), query)
 
-    async def _status(self, user: str, query: api.Message) -> api.Status:
+    async def _status(self, caller: Caller, query: api.Message) -> api.Status:
         await self._follower.ask_services()
         return status_view(await self._follower.current())
 
-    async def _site(self, user: str, query: api.SiteQuery) -> api.SiteView:
+    async def _site(self, caller: Caller, query: api.SiteQuery) -> api.SiteView:
         picture = await self._follower.current()
         version = picture.state.catalog.version if query.version is None else query.version
         if not 0 <= version <= len(picture.sites):
@@ -73,7 +71,7 @@ class Desk:
             version, catalog.source, catalog.condor_config, [entry for entry, _ in picture.sites[-1000:]]
         )
 
-    async def _explain(self, user: str, query: api.Explain) -> api.Explanation:
+    async def _explain(self, caller: Caller, query: api.Explain) -> api.Explanation:
         """Looking ahead can take seconds, so it is done a step at a time, between other reads."""
         async with self._looking_ahead:
             explanation, steps = explain(await self._follower.current(), query.id)
@@ -84,11 +82,11 @@ class Desk:
                 await asyncio.sleep(0)
         return explanation
 
-    async def _wait(self, user: str, wait: api.Wait) -> api.Waited:
+    async def _wait(self, caller: Caller, wait: api.Wait) -> api.Waited:
         picture = await self._follower.current()
         through = picture.last_id if wait.through is None else wait.through
         if wait.ids is None:
-            keys = [(job.id, WHOLE) for job in _owned(picture, user, through, finished=False)]
+            keys = [(job.id, WHOLE) for job in _owned(picture, caller.name, through, finished=False)]
         else:
             keys = list(islice(_keys(picture, wait.ids), limits.IDS_PER_REQUEST + 1))
             limits.check("the wait", len(keys), limits.IDS_PER_REQUEST, "or more jobs", "wait for the whole array")
@@ -99,14 +97,18 @@ class Desk:
                         await self._follower.change_of(number)
         except TimeoutError:
             return api.Waited(False, through)
-        jobs = list(_owned(picture, user, through, True)) if wait.ids is None else [_find(picture, *k) for k in keys]
+        jobs = (
+            list(_owned(picture, caller.name, through, True))
+            if wait.ids is None
+            else [_find(picture, *k) for k in keys]
+        )
         failed = [job for job in jobs if job.outcome and not job.outcome.succeeded]
         listed = failed[:_MOST_FAILURES_LISTED] if wait.ids is None else jobs
         return api.Waited(
             True, through, len(jobs) - len(failed), len(failed), list(map(JobViews(picture).view, listed))
         )
 
-    async def _lml(self, user: str, query: api.LmlQuery) -> api.LmlPage:
+    async def _lml(self, caller: Caller, query: api.LmlQuery) -> api.LmlPage:
         """The pages of one document come from one snapshot, which this replica keeps for a while."""
         name = query.snapshot or secrets.token_hex(8)
         text = self._snapshots.get(name) if query.snapshot else raw_lml(await self._follower.current())

@@ -34,6 +34,6 @@ def happenings_of(event: Notable, job: Job, time: float) -> list[Happening]:
             text = f"sent signal {event.signal} by {event.by}"
         case events.Requeued():
             assert job.run
-            why = "" if job.run.stop else f", as node {job.run.slots[0].node} came back without it"
-            return [start_of(job.run), Happening(time, f"queued again{why}")]
+            again = Happening(time, "queued again" + f", as {event.why}" * bool(event.why))
+            return [start_of(job.run), again] if event.ran else [again]
     return [Happening(time, text)]

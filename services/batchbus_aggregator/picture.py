@@ -78,6 +78,6 @@ def member_of(array: Job, index: int) -> Job:
     if member := members.running.get(index) or members.finished.get(index):
         return member
     member = array.member(index)
-    member.holds, member.unmet, member.attempts = array.holds, array.unmet, members.attempts.get(index, 0)
+    member.holds, member.unmet = array.holds, array.unmet
     member.outcome = None if index in members.waiting else members.dropped
     return member

@@ -180,7 +180,7 @@ def ending(job: Job, outcome: Outcome) -> str:
             return f"depended on {outcome.detail}, which can no longer be met"
         case "not_started":
             return f"failed to start: {outcome.detail}"
-        case "members" | "lost" | "stopped":
+        case "members" | "lost" | "stopped" | "turned_away":
             return f"failed: {outcome.detail}"
 
 
@@ -194,7 +194,7 @@ def cpus_by_node(job: Job) -> Counter[str]:
 def node_view(picture: Picture, node: Node) -> api.NodeView:
     catalog = picture.state.catalog
     busy = "job-exclusive" if node.exclusive else "job-busy" if node.jobs and node.free.get("ncpus", 0) <= 0 else ""
-    states = ["down" * (not node.up), "offline" * (node.offline or bool(node.fault)), busy]
+    states = ["down" * (not node.up), "offline" * bool(node.offline or node.fault or node.health), busy]
     used = {
         name: node.used(name)
         for name, resource in catalog.resources.items()
@@ -203,13 +203,14 @@ def node_view(picture: Picture, node: Node) -> api.NodeView:
     return api.NodeView(
         node.name,
         ",".join(filter(None, states)) or "free",
-        node.fault or node.comment,
+        "; ".join(filter(None, (node.fault, node.health, node.comment))),
         node.changed,
         node.resources,
         used,
         resource_list(catalog.resources, node.resources),
         resource_list(catalog.resources, used),
         {job.name_on(catalog.name): cpus_by_node(job)[node.name] for job in node.jobs.values()},
+        "cgroup v2" if node.cgroups else "watching usage",
     )
 
 

@@ -14,12 +14,11 @@ import structlog
 from msgspec.structs import replace
 
 from batchbus import api, events
-from batchbus.endpoint import Handler
+from batchbus.endpoint import Caller, Handler
 from batchbus.ids import format_id, parse_id, parse_reservation_id
 from batchbus.jobs import Origin
 from batchbus.lookup import job_to_change
 from batchbus.refusal import Code, Refused
-from batchbus.runtime import Managers
 from batchbus_router.admission import Admission
 from batchbus_router.alteration import admit_change
 from batchbus_router.ledger import Receipt
@@ -37,7 +36,6 @@ class Desk:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._state = recorder.state
-        self._managers = Managers()
         self._routing = Routing(self._state.catalog)
 
     def handlers(self) -> dict[str, Handler]:
@@ -53,22 +51,22 @@ class Desk:
             "apply": (api.ApplySiteFile, self._apply),
         }
 
-    async def _submit(self, user: str, submit: api.Submit) -> api.Accepted:
-        origin = self._origin(user, submit)
+    async def _submit(self, caller: Caller, submit: api.Submit) -> api.Accepted:
+        origin = self._origin(caller, submit)
         notes: list[api.Note] = []
 
         def admit() -> Receipt | events.Submitted:
             # A retry gets its first answer, even if the request would now be refused.
             if receipt := self._recorder.ledger.find(origin):
                 return receipt
-            bundle, notes[:] = self._admission(origin, submit).bundle()
+            bundle, notes[:] = self._admission(caller, origin, submit).bundle()
             return events.Submitted(origin, 0, bundle, self._state.catalog.version)
 
         admitted = await self._up_to_date(admit)
         receipt = admitted if isinstance(admitted, Receipt) else await self._store(admitted)
         server, arrays = self._state.catalog.name, set(receipt.arrays)
         ids = [format_id(n, server, array=n in arrays) for n in range(receipt.first, receipt.first + receipt.count)]
-        log.info("admitted", job=ids[0], jobs=len(ids), user=user)
+        log.info("admitted", job=ids[0], jobs=len(ids), user=caller.name)
         return api.Accepted(ids, notes)
 
     async def _store(self, submitted: events.Submitted) -> Receipt:
@@ -80,15 +78,15 @@ class Desk:
                 await self._recorder.drain()
             return await self._recorder.store(submitted)
 
-    async def _check(self, user: str, submit: api.Submit) -> api.Accepted:
-        origin = self._origin(user, submit)
-        return api.Accepted([], await self._up_to_date(lambda: self._admission(origin, submit).bundle()[1]))
+    async def _check(self, caller: Caller, submit: api.Submit) -> api.Accepted:
+        origin = self._origin(caller, submit)
+        return api.Accepted([], await self._up_to_date(lambda: self._admission(caller, origin, submit).bundle()[1]))
 
-    async def _preview(self, user: str, submit: api.Submit) -> api.Preview:
+    async def _preview(self, caller: Caller, submit: api.Submit) -> api.Preview:
         await self._recorder.catch_up()
-        return self._admission(self._origin(user, submit), submit).preview()
+        return self._admission(caller, self._origin(caller, submit), submit).preview()
 
-    async def _alter(self, user: str, message: api.AlterJob) -> api.Done:
+    async def _alter(self, caller: Caller, message: api.AlterJob) -> api.Done:
         number, members = parse_id(message.id, self._state.catalog.name)
         if members is not None:
             raise Refused(Code.WRONG_STATE, f"{message.id} is a member of an array", "change the whole array")
@@ -96,19 +94,19 @@ class Desk:
         while True:
             await self._recorder.drain()
             # Each try has a key of its own, so that a retry of the whole request walks through the same ones.
-            origin = replace(self._origin(user, message), key=f"{key}/{n}" if (n := next(tries)) else key)
+            origin = replace(self._origin(caller, message), key=f"{key}/{n}" if (n := next(tries)) else key)
             notes: list[str] = []
             if not (receipt := self._recorder.ledger.find(origin)):
                 job = job_to_change(self._state, number, origin)
                 command = admit_change(self._rules(), self._state, origin, job, message.changes, notes)
                 receipt = await self._recorder.store(command)
             if not (refusals := (await self._recorder.verdict(origin, receipt)).refusals):
-                log.info("altered", job=format_id(number, self._state.catalog.name), user=user)
+                log.info("altered", job=format_id(number, self._state.catalog.name), user=caller.name)
                 return api.Done([], notes)
             if refusals[0].code != Code.STALE:
                 raise refusals[0].refused()
 
-    async def _control(self, action: events.Action, user: str, message: api.ControlJobs) -> api.Done:
+    async def _control(self, action: events.Action, caller: Caller, message: api.ControlJobs) -> api.Done:
         targets, refusals = [], []
         for text in message.ids:
             try:
@@ -117,26 +115,26 @@ class Desk:
             except Refused as refused:
                 refusals.append(api.Problem.of(refused))
         if targets:
-            origin = self._origin(user, message, action)
+            origin = self._origin(caller, message, action)
             command = events.Control(origin, action, targets, message.force, message.holds, message.signal)
             refusals += (await self._recorder.judge(command)).refusals
         return api.Done(refusals)
 
-    async def _mark(self, user: str, message: api.ChangeNodes) -> api.Done:
-        origin = await self._up_to_date(lambda: self._manager(user, message, "change a node"))
-        command = events.MarkNodes(origin, message.nodes, message.offline, message.comment)
+    async def _mark(self, caller: Caller, message: api.ChangeNodes) -> api.Done:
+        origin = await self._up_to_date(lambda: self._manager(caller, message, "change a node"))
+        command = events.MarkNodes(origin, message.nodes, message.offline, message.comment, message.remove)
         return api.Done((await self._recorder.judge(command)).refusals)
 
-    async def _apply(self, user: str, message: api.ApplySiteFile) -> api.Done:
-        origin = await self._up_to_date(lambda: self._manager(user, message, "change the site"))
+    async def _apply(self, caller: Caller, message: api.ApplySiteFile) -> api.Done:
+        origin = await self._up_to_date(lambda: self._manager(caller, message, "change the site"))
         command = events.ApplySite(origin, compile_site(message.source, message.condor_config))
         if refusals := (await self._recorder.judge(command)).refusals:
             raise refusals[0].refused()
         return api.Done([])
 
-    async def _reserve(self, user: str, message: api.Reserve) -> api.Reserved:
+    async def _reserve(self, caller: Caller, message: api.Reserve) -> api.Reserved:
         await self._recorder.catch_up()
-        state, origin = self._state, self._origin(user, message)
+        state, origin = self._state, self._origin(caller, message)
         if not (receipt := None if message.dry_run else self._recorder.ledger.find(origin)):
             command = admit_reservation(self._rules(), state, origin, message)
             if message.dry_run:
@@ -147,9 +145,9 @@ class Desk:
             raise verdict.refusals[0].refused()
         return answer(state, verdict.reservation, verdict.denial or state.calendar.live.get(verdict.reservation))
 
-    async def _unreserve(self, user: str, message: api.Unreserve) -> api.Done:
+    async def _unreserve(self, caller: Caller, message: api.Unreserve) -> api.Done:
         numbers = [parse_reservation_id(text, self._state.catalog.name) for text in message.ids]
-        return api.Done((await self._recorder.judge(events.Unreserve(self._origin(user, message), numbers))).refusals)
+        return api.Done((await self._recorder.judge(events.Unreserve(self._origin(caller, message), numbers))).refusals)
 
     async def _up_to_date(self, decide: Callable[[], T]) -> T:
         """Nothing is refused on a view that may be behind: another router may have taken the job or the change."""
@@ -167,18 +165,24 @@ class Desk:
             self._routing = Routing(self._state.catalog)
         return self._routing
 
-    def _admission(self, origin: Origin, submit: api.Submit) -> Admission:
+    def _admission(self, caller: Caller, origin: Origin, submit: api.Submit) -> Admission:
+        if caller.name == "root" and not (caller.trusted and (caller.owns_cluster or self._state.catalog.root_jobs)):
+            why = "this site does not run jobs as root" if caller.trusted else "this gate may not send jobs of root's"
+            fix = "submit it as another user" + ", or set root_jobs = true in the site file" * caller.trusted
+            raise Refused(Code.BAD_USER, f"Bad UID for job execution: {why}", fix)
         return Admission(self._rules(), self._state, origin, submit, self._recorder.ledger.last_id)
 
-    def _origin(self, user: str, message: Keyed, action: str = "") -> Origin:
+    def _origin(self, caller: Caller, message: Keyed, action: str = "") -> Origin:
         digest = hashlib.sha256(
             msgspec.json.encode((type(message).__name__, action, message), order="deterministic")
         ).digest()
-        manager = self._managers.include(user, self._state.catalog)
+        manager = caller.manages(self._state.catalog)
         host, workdir = getattr(message, "host", ""), getattr(message, "workdir", "")
-        return Origin(user, message.key or secrets.token_hex(12), time.time(), manager, host, workdir, digest[:12])
+        key = message.key or secrets.token_hex(12)
+        return Origin(caller.name, key, time.time(), manager, host, workdir, digest[:12])
 
-    def _manager(self, user: str, message: Keyed, deed: str) -> Origin:
-        if not (origin := self._origin(user, message)).manager:
-            raise Refused(Code.NOT_ALLOWED, f"Unauthorized Request: only a manager can {deed}")
+    def _manager(self, caller: Caller, message: Keyed, deed: str) -> Origin:
+        if not (origin := self._origin(caller, message)).manager:
+            fix = "this gate does not vouch for managers" * (not caller.trusted)
+            raise Refused(Code.NOT_ALLOWED, f"Unauthorized Request: only a manager can {deed}", fix)
         return origin

@@ -137,6 +137,7 @@ class ChangeNodes(Message):
     key: Key = ""
     offline: bool | None = None
     comment: Text | None = None
+    remove: bool = False
 
 
 class ApplySiteFile(Message):
@@ -286,6 +287,7 @@ class NodeView(Struct):
     resources_available: dict[str, str | int]
     resources_assigned: dict[str, str | int]
     jobs: dict[str, int]  # The cpus that each has here.
+    enforcement: str  # How it keeps jobs within their limits.
 
 
 class NodePage(Struct):

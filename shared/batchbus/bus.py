@@ -3,43 +3,30 @@
 import asyncio
 import itertools
 import logging
+import re
 import secrets
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import nats.errors
+import nats.protocol.parser
 import structlog
 from nats.aio.client import Client as NatsClient
 from nats.aio.msg import Msg
 
+from batchbus.credential import Credential
 from batchbus.refusal import Code, Refused
 
 log = structlog.get_logger()
 Message = Msg
 # The way nats-py starts TLS makes asyncio warn of this, harmlessly, whenever a connection ends.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
-
-
-class Credential(msgspec.Struct, frozen=True):
-    """All that is needed to reach a cluster. `ca` is its certificate, the only one that is trusted."""
-
-    servers: list[str]
-    user: str
-    password: str
-    inbox: str
-    ca: str
-
-    @classmethod
-    def read(cls, path: str | Path) -> "Credential":
-        try:
-            return msgspec.json.decode(Path(path).read_bytes(), type=cls)
-        except (OSError, msgspec.MsgspecError) as error:
-            fix = "start a cluster with batchbus up, or set BATCHBUS_DIR or BATCHBUS_CREDENTIAL"
-            raise Refused(Code.UNAVAILABLE, f"cannot read the credential {path}: {error}", fix) from None
+# Its own patterns take a form feed in a reply subject for a separator, which the server does not, and lose their place.
+nats.protocol.parser.MSG_RE = re.compile(rb"\AMSG ([^ \n]+) (\d+) +(([^ \n]+) )?(\d+)\r\n")
+nats.protocol.parser.HMSG_RE = re.compile(rb"\AHMSG ([^ \n]+) (\d+) +(([^ \n]+) )?(\d+) (\d+)\r\n")
 
 
 class NoReply(Exception):
@@ -95,6 +82,15 @@ class Bus:
             raise ConnectionError(str(error)) from None
         await self.subscribe(f"{self.credential.inbox}.{self._name}.*", self._on_reply)
 
+    async def connect_within(self, seconds: float) -> None:
+        try:
+            async with asyncio.timeout(seconds):
+                await self.connect()
+        except (TimeoutError, ConnectionError) as error:
+            await self.close()
+            servers = ", ".join(self.credential.servers)
+            raise Refused(Code.UNAVAILABLE, f"cannot connect to {servers}: {self.last_error or error}") from None
+
     async def _connect(self) -> None:
         await self._client.connect(
             self.credential.servers,
@@ -121,6 +117,10 @@ class Bus:
     def max_payload(self) -> int:
         return self._client.max_payload
 
+    @property
+    def server_id(self) -> str:
+        return str(self._client._server_info["server_id"])
+
     def new_inbox(self) -> str:
         return f"{self.credential.inbox}.{self._name}-{next(self._numbers)}"
 
@@ -146,12 +146,9 @@ class Bus:
         await self._client.publish(subject, data, reply, headers)
         return True
 
-    async def request(
-        self, subject: str, data: bytes, timeout: float, headers: dict[str, str] | None = None, inbox: str = ""
-    ) -> bytes:
-        """`inbox` stands in for the credential's own, and must be one that the credential's pattern covers."""
+    async def request(self, subject: str, data: bytes, timeout: float, headers: dict[str, str] | None = None) -> bytes:
         loop = asyncio.get_running_loop()
-        reply = f"{inbox or self.credential.inbox}.{self._name}.{next(self._numbers)}"
+        reply = f"{self.credential.inbox}.{self._name}.{next(self._numbers)}"
         future = self._waiting[reply] = loop.create_future()
         timer = loop.call_later(timeout, self._answer, reply, None)
         try:

@@ -63,6 +63,16 @@ class ReservationRules(Struct, frozen=True, omit_defaults=True):
     ahead: int | None = None
 
 
+class NodeScripts(Struct, frozen=True, omit_defaults=True):
+    """Paths on the nodes, and seconds."""
+
+    prologue: str = ""
+    epilogue: str = ""
+    health_check: str = ""
+    health_interval: int = 300
+    timeout: int = 30
+
+
 class Rule(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """Its expressions are kept as text: each service that needs them compiles them once."""
 
@@ -104,6 +114,8 @@ class Catalog(Struct, frozen=True):
     projects: dict[str, list[str] | None] = {}  # Who may charge each. None is everyone.
     policy: Policy = "default"
     reservations: ReservationRules = ReservationRules()
+    scripts: NodeScripts = NodeScripts()
+    root_jobs: bool = False
     start_requirements: str = ""  # HTCondor's APPEND_REQUIREMENTS, with its macros expanded.
     # The files, as their author wrote them.
     source: str = ""

@@ -1,8 +1,11 @@
 """Serves users' requests: names the caller, decodes the message, and answers whatever happens."""
 
 import asyncio
+import re
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 import msgspec
 import structlog
@@ -10,11 +13,24 @@ import structlog
 from batchbus import limits, subjects
 from batchbus.api import Failure, Problem
 from batchbus.bus import Bus, Message
+from batchbus.catalog import Catalog
 from batchbus.refusal import Code, Refused, did_you_mean, quoted
 
 log = structlog.get_logger()
-# The type of a verb's message, and what answers it given the user.
-Handler = tuple[type, Callable[[str, Any], Awaitable[object]]]
+_PLAIN_SUBJECT = re.compile(r"(?=.{1,500}\Z)[\w%~$=+-]+(\.[\w%~$=+-]+)*", re.ASCII)
+
+
+class Caller(msgspec.Struct, frozen=True):
+    name: str
+    trusted: bool  # It came with its own credential, or through a gate that may vouch for managers.
+    owns_cluster: bool
+
+    def manages(self, catalog: Catalog) -> bool:
+        return self.trusted and (self.owns_cluster or self.name == "root" or self.name in catalog.managers)
+
+
+# The type of a verb's message, and what answers it.
+Handler = tuple[type, Callable[[Caller, Any], Awaitable[object]]]
 
 
 def failure(refused: Refused) -> bytes:
@@ -29,33 +45,45 @@ def unknown_verb(verb: str) -> Refused:
 
 async def serve_requests(bus: Bus, service: str, handlers: Mapping[str, Handler]) -> None:
     """Replicas of a service share the requests."""
+    open_requests: Counter[str] = Counter()
+
+    async def answer(caller: Caller, handler: Handler, message: Message) -> None:
+        kind, handle = handler
+        open_requests[caller.name] += 1
+        try:
+            if open_requests[caller.name] > limits.OPEN_REQUESTS:
+                raise Refused(Code.UNAVAILABLE, f"{caller.name} has over {limits.OPEN_REQUESTS:,} requests open")
+            if not caller.name.isprintable() or len(caller.name) > limits.NAME_BYTES:
+                raise Refused(Code.BAD_USER, f"{quoted(caller.name)} cannot name a user")
+            reply = msgspec.json.encode(await handle(caller, _decode(message.data, kind)))
+            limits.check("the reply", len(reply), bus.max_payload, fix="ask for less at a time")
+        except Refused as refused:
+            reply = failure(refused)
+        except Exception:
+            log.exception("request failed", subject=message.subject)
+            reply = failure(Refused(Code.INTERNAL, "the request met a fault in batchbus", "the service's log has it"))
+        open_requests[caller.name] -= 1
+        await bus.publish(message.reply, reply)
+
     async with asyncio.TaskGroup() as group:
 
         def take(message: Message) -> None:
-            _, _, user_token, verb = message.subject.split(".", 3)
+            _, door, sender, verb = message.subject.split(".", 3)
+            user, inbox = sender, subjects.user_inbox(sender)
+            if door != "api":
+                (user, _, verb), inbox = verb.partition("."), subjects.gate_inbox(sender)
             # The server lets a sender name any reply subject, and we would publish there with our own rights.
-            if message.reply.startswith(f"{subjects.user_inbox(user_token)}."):
-                group.create_task(_answer(bus, handlers[verb], message))
+            if message.reply.startswith(f"{inbox}.") and _PLAIN_SUBJECT.fullmatch(message.reply):
+                caller = Caller(name := unquote(user), door != "gate", name == bus.credential.owner)
+                group.create_task(answer(caller, handlers[verb], message))
             else:
                 log.warning("request ignored: its reply subject is not in the sender's inbox", subject=message.subject)
 
         for verb in handlers:
-            await bus.subscribe(subjects.api("*", verb), take, service)
+            for subject in subjects.request_patterns(verb):
+                await bus.subscribe(subject, take, service)
         log.info("serving")
         await asyncio.Event().wait()
-
-
-async def _answer(bus: Bus, handler: Handler, message: Message) -> None:
-    kind, handle = handler
-    try:
-        reply = msgspec.json.encode(await handle(subjects.name_in(message.subject), _decode(message.data, kind)))
-        limits.check("the reply", len(reply), bus.max_payload, fix="ask for less at a time")
-    except Refused as refused:
-        reply = failure(refused)
-    except Exception:
-        log.exception("request failed", subject=message.subject)
-        reply = failure(Refused(Code.INTERNAL, "the request met a fault in batchbus", "the service's log has it"))
-    await bus.publish(message.reply, reply)
 
 
 def _decode(data: bytes, kind: type) -> object:

@@ -60,6 +60,7 @@ class MarkNodes(Event):
     nodes: list[str]
     offline: bool | None = None
     comment: str | None = None
+    remove: bool = False
 
 
 class ApplySite(Event):
@@ -136,9 +137,15 @@ class NodeUp(Event):
     declared: dict[str, str]
     resources: dict[str, Value]
     fault: str = ""
+    health: str = ""
+    cgroups: bool = False
 
 
 class NodeDown(Event):
+    node: str
+
+
+class NodeRemoved(Event):
     node: str
 
 
@@ -189,6 +196,8 @@ class Signalled(Event):
 class Requeued(Event):
     job: int
     index: int = WHOLE
+    why: str = ""
+    ran: bool = True
 
 
 class Ended(Event):
@@ -205,6 +214,7 @@ class Dropped(Event):
     members: Ranges | None = None
 
 
+NodeChange = NodeUp | NodeDown | NodeMarked | NodeRemoved
 Decision = (
     Submitted
     | Elected
@@ -213,9 +223,7 @@ Decision = (
     | Rebooked
     | Unbooked
     | CatalogChanged
-    | NodeUp
-    | NodeDown
-    | NodeMarked
+    | NodeChange
     | Altered
     | Held
     | Started

@@ -2,19 +2,26 @@
 
 import os
 import re
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from batchbus import limits
 from batchbus.ids import WHOLE, format_id
 from batchbus.indices import Indices
 from batchbus.request import Request, Slot
 
 DependencyKind = Literal["after", "afterok", "afternotok", "afterany"]
 Cause = Literal[
-    "exit", "signal", "walltime", "cput", "memory", "stopped", "deleted", "dependency", "not_started", "lost", "members"
-]
+    "exit", "signal", "walltime", "cput", "memory", "deleted", "dependency", "not_started", "lost", "members",
+    # Only a keeper says these. The negotiator makes them another cause, or queues the job again.
+    "stopped", "turned_away",
+]  # fmt: skip
+# The bounds on what a node reports keep a faulty one from breaking those who read it.
+Count = Annotated[int, Meta(ge=0, le=limits.LARGEST_NUMBER)]
+Seconds = Annotated[float, Meta(ge=0, le=1e15)]
+Remark = Annotated[str, Meta(max_length=limits.TEXT_BYTES)]
 JobKey = tuple[int, int]  # The job's number, and its index or WHOLE.
 INDEX_MARK = "^array_index^"
 # A job with no walltime is planned for as if it had this one.
@@ -114,11 +121,12 @@ class BackfillHold(Struct, frozen=True):
 
 class Outcome(Struct, frozen=True, omit_defaults=True, gc=False):
     cause: Cause
-    exit_status: int | None = None
-    detail: str = ""
-    walltime: float = 0.0
-    cput: float = 0.0
-    mem: int = 0
+    exit_status: Annotated[int, Meta(ge=-1000, le=1000)] | None = None
+    detail: Remark = ""
+    walltime: Seconds = 0.0
+    cput: Seconds = 0.0
+    mem: Count = 0
+    fault: Remark = ""  # Why its node must go offline.
 
     @property
     def succeeded(self) -> bool:
@@ -132,7 +140,7 @@ class Members(Struct):
     waiting: Indices
     running: "dict[int, Job]" = {}
     finished: "dict[int, Job]" = {}  # Kept only where history is.
-    attempts: dict[int, int] = {}  # Of members that were queued again.
+    requeued: dict[int, tuple[int, bool]] = {}  # The `attempts` and `rerun` of members that wait again.
     began: float = 0.0
     failed: int = 0
     dropped: Outcome | None = None  # Why members ended without a start.
@@ -152,6 +160,7 @@ class Job(Struct, eq=False, gc=False):
     holds: str = ""
     revision: int = 0
     attempts: int = 0
+    rerun: bool = False  # An earlier attempt got as far as a process.
     unmet: set[Dependency] | None = None
     impossible: Dependency | None = None
     members: Members | None = None
@@ -167,15 +176,19 @@ class Job(Struct, eq=False, gc=False):
 
     def member(self, index: int) -> "Job":
         """A new record for one of this array's members."""
-        return Job(self.id, self.origin, self.spec, self.request, self.script, self.environment, self.modified, index)
+        assert self.members
+        job = Job(self.id, self.origin, self.spec, self.request, self.script, self.environment, self.modified, index)
+        if index in self.members.requeued:
+            job.attempts, job.rerun = self.members.requeued[index]
+        return job
 
     def copy(self) -> "Job":
         """With nothing shared that the fold changes in place, and no finished members."""
         twin = replace(self, run=self.run and replace(self.run), unmet=self.unmet and set(self.unmet))
         if members := self.members:
             running = {index: member.copy() for index, member in members.running.items()}
-            waiting, attempts = Indices(members.waiting.ranges), dict(members.attempts)
-            twin.members = replace(members, waiting=waiting, running=running, finished={}, attempts=attempts)
+            waiting, requeued = Indices(members.waiting.ranges), dict(members.requeued)
+            twin.members = replace(members, waiting=waiting, running=running, finished={}, requeued=requeued)
         return twin
 
     def letter(self, now: float) -> str:

@@ -28,12 +28,14 @@ class Node(Struct, eq=False):
     offline: bool = False
     comment: str = ""
     fault: str = ""  # What is wrong with its declaration.
+    health: str = ""  # Why its health check fails.
+    cgroups: bool = False
     changed: float = 0.0
     timeline: Steps | None = None  # Kept by State.timeline.
 
     @property
     def usable(self) -> bool:
-        return self.up and not self.offline and not self.fault
+        return self.up and not (self.offline or self.fault or self.health)
 
     def declare(self, resources: dict[str, Value]) -> None:
         capacity = UNLIMITED | {name: value for name, value in resources.items() if type(value) is int}
@@ -43,6 +45,16 @@ class Node(Struct, eq=False):
 
     def used(self, name: str) -> int:
         return self.capacity.get(name, 0) - self.free.get(name, 0)
+
+
+class Nodes(dict[str, Node]):
+    """By name. A job or a reservation may still name one that was removed, and finds it down."""
+
+    def __init__(self) -> None:
+        self.leaving: dict[str, Node] = {}  # Removed while jobs that ran elsewhere still held them.
+
+    def __missing__(self, name: str) -> Node:
+        return self.leaving.get(name) or Node(name)
 
 
 def parse_declaration(declared: Mapping[str, str], resources: Mapping[str, Resource]) -> dict[str, Value]:

@@ -1,9 +1,12 @@
 """What the negotiator and a node's keeper tell each other. Every message is safe to lose or to repeat."""
 
-from msgspec import Struct, field
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
 
 from batchbus.bundle import Bundle
-from batchbus.jobs import Origin, Outcome
+from batchbus.catalog import NodeScripts
+from batchbus.jobs import Count, Origin, Outcome, Remark, Seconds
 from batchbus.request import Slot
 
 HEARTBEAT_SECONDS = 3.0
@@ -34,6 +37,7 @@ class Launch(Struct, frozen=True, array_like=True, gc=False):
     origin: Origin
     slots: list[Slot]
     terms: Terms
+    rerun: bool = False
 
 
 class Orders(Struct, frozen=True):
@@ -43,6 +47,7 @@ class Orders(Struct, frozen=True):
     position: int  # In DECIDED.
     server: str
     gpus: int = 0  # That the node has.
+    scripts: NodeScripts = NodeScripts()
     launches: list[Launch] = []
     bundle: Bundle = field(default_factory=Bundle)  # An entry for each launch.
     terms: list[tuple[Attempt, Terms]] = []
@@ -53,17 +58,20 @@ class Holding(Struct, frozen=True, array_like=True, gc=False):
     """A live attempt, with what it has used so far."""
 
     attempt: Attempt
-    version: int
-    session: int = 0
-    cput: float = 0.0
-    mem: int = 0
+    version: Count
+    session: Count = 0
+    cput: Seconds = 0.0
+    mem: Count = 0
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
     """New results. A heartbeat also has `declared`, and lists every result and every live attempt."""
 
-    incarnation: str
+    incarnation: Remark
     results: list[tuple[Attempt, Outcome]] = []
     holding: list[Holding] = []
-    declared: dict[str, str] | None = None
+    declared: Annotated[dict[Remark, Remark], Meta(max_length=200)] | None = None
+    scripts: NodeScripts | None = None  # Those that it follows.
+    health: Remark | None = None  # Why its health check fails. None until that is known.
+    cgroups: bool = False
     leaving: bool = False

@@ -16,6 +16,7 @@ class Code(StrEnum):
     BAD_VALUE = "bad_value"
     BAD_SITE = "bad_site"
     BAD_GROUP = "bad_group"
+    BAD_USER = "bad_user"
     TOO_LARGE = "too_large"
     UNKNOWN_RESOURCE = "unknown_resource"
     UNKNOWN_QUEUE = "unknown_queue"

@@ -5,17 +5,15 @@ import gc
 import os
 import signal
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import structlog
 import uvloop
 
 from batchbus import folder, logs, subjects
-from batchbus.bus import Bus, Credential, Message, NoReply
-from batchbus.catalog import Catalog
-from batchbus.refusal import Refused
+from batchbus.bus import Bus, Message, NoReply
+from batchbus.credential import Credential
+from batchbus.refusal import Code, Refused
 from batchbus.streams import BrokenStream
 
 log = structlog.get_logger()
@@ -27,16 +25,24 @@ def run_service(name: str, serve: Serve, credential: str = "") -> int:
     logs.configure(name)
     # Jobs form no cycles, and with the default threshold the collector keeps walking the tables that hold them.
     gc.set_threshold(50_000, 20, 100)
-    return uvloop.run(_run(serve, os.environ.get("BATCHBUS_CREDENTIAL") or folder.credential_file(credential or name)))
+    path = os.environ.get("BATCHBUS_CREDENTIAL") or folder.credential_file(credential or name)
+    return uvloop.run(_run(name, serve, path))
 
 
-async def _run(serve: Serve, credential: str) -> int:
+def _credential(service: str, path: str) -> Credential:
+    credential = Credential.read(path)
+    if credential.kind not in {"agent": ("node",), "gate": ("gate", "user")}.get(service, (service,)):
+        raise Refused(Code.NOT_ALLOWED, f"{path} is a credential for a {credential.kind}, and this is the {service}")
+    return credential
+
+
+async def _run(service: str, serve: Serve, credential: str) -> int:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     status = 1
     try:
-        await first_of(stop.wait(), _connected(serve, Bus(Credential.read(credential))))
+        await first_of(stop.wait(), _connected(serve, Bus(_credential(service, credential))))
         status = 0
     except* (Refused, BrokenStream, ConnectionError) as errors:
         log.error("cannot go on", error=str(leaf(errors)))
@@ -67,18 +73,6 @@ async def first_of(*calls: Coroutine[Any, Any, object]) -> None:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
             task.cancel()
-
-
-class Managers:
-    """Root, the owner of a private cluster, and those whom the site file names."""
-
-    def __init__(self) -> None:
-        self._always = {"root"}
-        with suppress(FileNotFoundError):
-            self._always.add(Path(folder.owner_file()).read_text().strip())
-
-    def include(self, user: str, catalog: Catalog) -> bool:
-        return user in self._always or user in catalog.managers
 
 
 async def answer_as_active(bus: Bus, service: str) -> None:

@@ -16,7 +16,7 @@ from batchbus.dependencies import Dependencies
 from batchbus.ids import WHOLE
 from batchbus.indices import Indices
 from batchbus.jobs import BackfillHold, Blob, Job, JobKey, Members, Outcome, Run
-from batchbus.nodes import UNLIMITED, Node
+from batchbus.nodes import UNLIMITED, Node, Nodes
 from batchbus.quotas import Quotas
 from batchbus.request import Request, Slot
 from batchbus.shares import Shares
@@ -30,7 +30,7 @@ class State:
         self.catalog = Catalog()
         self.quotas = Quotas(self.catalog)
         self.shares = Shares()
-        self.nodes: dict[str, Node] = {}
+        self.nodes = Nodes()
         self.open_nodes: dict[Node, None] = {}  # Those that are usable and have a free cpu.
         self.hold: BackfillHold | None = None
         self.calendar = Calendar(history)
@@ -59,6 +59,7 @@ class State:
             events.NodeUp: self._node_up,
             events.NodeDown: self._node_down,
             events.NodeMarked: self._node_marked,
+            events.NodeRemoved: self._node_removed,
             events.Altered: self._altered,
             events.Held: self._held,
             events.Started: self._started,
@@ -208,12 +209,13 @@ class State:
             self.quotas.charge(job, 1)
 
     def _node_up(self, event: events.NodeUp) -> None:
-        node = self.nodes.setdefault(event.node, Node(event.node))
+        node = self.nodes[event.node] = self.nodes[event.node]
+        self.nodes.leaving.pop(event.node, None)
         self.shares.add_capacity(node.capacity, -1)
         node.declare(event.resources)
         self.shares.add_capacity(node.capacity, 1)
         node.incarnation, node.declared, node.fault = event.incarnation, event.declared, event.fault
-        node.up, node.changed = True, self.time
+        node.up, node.health, node.cgroups, node.changed = True, event.health, event.cgroups, self.time
         self._index(node)
         self._capacity_changed()
 
@@ -227,6 +229,15 @@ class State:
         node = self.nodes[event.node]
         node.offline, node.comment, node.changed = event.offline, event.comment, self.time
         self._index(node)
+        self._capacity_changed()
+
+    def _node_removed(self, event: events.NodeRemoved) -> None:
+        node = self.nodes.pop(event.node)
+        self.shares.add_capacity(node.capacity, -1)
+        node.free = {name: -node.used(name) for name in node.free}
+        node.capacity, node.offline, node.comment = {}, False, ""
+        if node.jobs:
+            self.nodes.leaving[node.name] = node
         self._capacity_changed()
 
     def _index(self, node: Node) -> None:
@@ -265,7 +276,7 @@ class State:
             members.waiting.remove(event.index)
             first, members.began = not members.began, members.began or self.time
             job = members.running[event.index] = whole.member(event.index)
-            job.attempts = members.attempts.pop(event.index, 0)
+            members.requeued.pop(event.index, None)
             self.on_change(whole)
         job.attempts += 1
         job.run = Run(event.slots, self.time, event.walltime, self.usage(job.request, event.slots))
@@ -293,13 +304,13 @@ class State:
         job = self.running[event.job, event.index]
         assert job.run
         self._occupy(job, job.run, -1)
-        job.run = None
+        job.run, job.rerun = None, job.rerun or event.ran
         self.shares.users[job.origin.user].waiting += 1
         whole = self.jobs[event.job]
         if members := whole.members:
             del members.running[event.index]
             members.waiting.put_back(event.index)
-            members.attempts[event.index] = job.attempts
+            members.requeued[event.index] = job.attempts, job.rerun
         self._touch(whole)
 
     def _ended(self, event: events.Ended) -> None:

@@ -21,16 +21,30 @@ def token(name: str) -> str:
 
 
 def name_in(subject: str) -> str:
-    """The user or node of an api or node subject."""
+    """The node of a node's subject."""
     return unquote(subject.split(".", 3)[2])
 
 
-def api(user_token: str, verb: str) -> str:
-    return f"batchbus.api.{user_token}.{verb}"
+def requests(user_token: str) -> str:
+    """A user's requests go to this, a dot and the verb."""
+    return f"batchbus.api.{user_token}"
+
+
+def gate_requests(gate_token: str, managers: bool) -> str:
+    """A gate's requests go to this, the user and the verb. Only with `managers` can a user act as one."""
+    return f"batchbus.{'trusted' if managers else 'gate'}.{gate_token}"
+
+
+def request_patterns(verb: str) -> list[str]:
+    return [f"{requests('*')}.{verb}", *(f"{gate_requests('*', managers)}.*.{verb}" for managers in (False, True))]
 
 
 def user_inbox(user_token: str) -> str:
     return f"batchbus.inbox.{user_token}"
+
+
+def gate_inbox(gate_token: str) -> str:
+    return f"batchbus.relayed.{gate_token}"
 
 
 def service_inbox(service: str) -> str:

@@ -91,7 +91,7 @@ def test_a_job_that_was_deleted_before_its_order_arrived_never_starts(tmp_path, 
 
 
 @in_a_process_of_its_own
-def test_another_users_job_is_not_run_with_this_users_rights(tmp_path, marks):
+def test_the_job_of_a_user_whom_the_node_does_not_know_is_not_run(tmp_path, marks):
     attempts, incarnation = keeper(tmp_path)
     attempts.obey(orders_for(incarnation, marks, "somebody"))
     assert ([outcome.cause for outcome in results(attempts)], marks.read_text()) == (["not_started"], "")

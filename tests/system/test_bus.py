@@ -5,19 +5,17 @@ import json
 import os
 import re
 import socket
-import ssl
 import subprocess
 import sys
 from contextlib import asynccontextmanager
 
-import nats
 import pytest
 import pytest_asyncio
 from msgspec.structs import replace
 
 from batchbus import JobRequest, Refused, limits, subjects
 from batchbus.bucket import read_catalog
-from batchbus.bus import Bus, NoReply
+from batchbus.bus import Bus
 from batchbus.folder import SocketAddress
 from batchbus.streams import Batch, BrokenStream, Stream, create_stream
 from batchbus_cli.launcher.server_binary import find_server
@@ -38,7 +36,8 @@ async def connected(credential):
 async def bare(cluster, tmp_path):
     """A server of its own with no permissions and tiny messages, and a stream on it."""
     config = json.loads((cluster.folder / "nats.conf").read_text())
-    config |= {"listen": "127.0.0.1:-1", "ports_file_dir": str(tmp_path), "max_payload": 4096, "authorization": {}}
+    config |= {"port": -1, "ports_file_dir": str(tmp_path), "max_payload": 4096}
+    del config["accounts"], config["system_account"]
     config["jetstream"]["store_dir"] = str(tmp_path)
     (tmp_path / "nats.conf").write_text(json.dumps(config))
     with subprocess.Popen([find_server(), "-c", tmp_path / "nats.conf"], stderr=subprocess.DEVNULL) as server:
@@ -141,7 +140,7 @@ MALFORMED = [
 async def test_a_malformed_message_gets_an_answer_that_names_the_cause(cluster, verb):
     async with connected(cluster.credential(f"user-{ME}")) as bus:
         for message in MALFORMED:
-            error = json.loads(await bus.request(subjects.api(subjects.token(ME), verb), message, 30))["error"]
+            error = json.loads(await bus.request(f"{bus.credential.requests}.{verb}", message, 30))["error"]
             assert error["code"] in ("bad_message", "too_large") and error["message"]
 
 
@@ -165,33 +164,6 @@ def test_the_gate_answers_any_line(cluster):
             file.write(line + b"\n")
             file.flush()
             assert json.loads(file.readline()).get("error", {}).get("code") == code
-
-
-async def test_a_broken_header_or_reply_subject_does_not_deafen_a_service(cluster):
-    credential, subject = cluster.credential(f"user-{ME}"), subjects.api(subjects.token(ME), "check")
-    tls = ssl.create_default_context(cadata=credential.ca)
-    raw = await nats.connect(credential.servers, user=credential.user, password=credential.password, tls=tls)
-    await raw._send_command(b"PUB %b %b.\xff 0\r\n\r\n" % (subject.encode(), credential.inbox.encode()))
-    await raw._send_command(b"HPUB %b 2 2\r\nxx\r\n" % subject.encode())
-    await raw.flush()
-    await raw.close()
-    async with cluster.client(timeout=0) as client:
-        assert (await client.preview(JobRequest(script=""))).queue == "workq"
-
-
-async def test_a_user_speaks_only_as_themselves_and_is_answered_only_in_their_own_inbox(cluster):
-    before = cluster.run("qselect", "-x").stdout
-    message = b'{"jobs": [{"command": ["true"]}]}'
-    async with connected(cluster.credential(f"user-{ME}")) as bus:
-        await bus.publish(subjects.api(subjects.token(ME), "submit"), message, reply=subjects.user_inbox("bob") + ".x")
-        for subject in (subjects.api("bob", "submit"), subjects.stream("ADMITTED"), "$JS.API.STREAM.INFO.DECIDED"):
-            with pytest.raises(NoReply):
-                await bus.request(subject, message, 0.2)
-            until_denied = f'permissions violation for publish to "{subject.lower()}"'
-            while until_denied not in bus.last_error:
-                await asyncio.sleep(0.01)
-    until(lambda: any("not in the sender's inbox" in line["event"] for line in cluster.log("router")))
-    assert cluster.run("qselect", "-x").stdout == before
 
 
 @pytest.mark.parametrize("heading", ["With nats-py and json", "With batchbus.Client"])

@@ -88,6 +88,7 @@ def _attributes(node: Json) -> Json:
         "resources_available": _in_kilobytes(node["resources_available"], node["resources"]),
         "resources_assigned": _in_kilobytes(node["resources_assigned"], node["used"]),
         "comment": node["comment"],
+        "enforcement": node["enforcement"],
         "sharing": "default_shared",
         "last_state_change_time": int(node["changed"]),
     }

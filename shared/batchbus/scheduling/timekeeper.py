@@ -96,10 +96,8 @@ class Timekeeper:
             make(events.Altered(job.id, job.spec, request, by, job.index))
         elif job.run:
             make(events.Stopping(job.id, Stop(by), job.index))
-        elif job.members is None:
-            make(events.Ended(job.id, Outcome("deleted", None, by)))
-        elif job.members.waiting:
-            make(events.Dropped(job.id, Outcome("deleted", None, by)))
+        else:
+            self._decisions.end_unstarted(job, Outcome("deleted", None, by))
 
     def _moved(self, job: Job) -> Request | None:
         """The job's request in the queue that the site names, if it fits there. One that runs must fit where it is."""

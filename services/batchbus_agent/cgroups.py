@@ -1,0 +1,131 @@
+"""Control groups: a v2 group for each job where we have been given a subtree, and the limits that we are under."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import structlog
+
+log = structlog.get_logger()
+_CONTROLLERS = ("cpu", "memory")
+# A group that hands controllers down can hold no process itself, so whatever is there moves to this child.
+_SERVICES = "services"
+_JOB = "batchbus-job."
+_PERIOD = 100_000
+
+
+class Cgroups:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def create(self, mark: int, cpus: int, memory: int) -> int:
+        """Gives a descriptor. A process joins the group by writing 0 to it."""
+        folder = self._folder(mark)
+        folder.mkdir(0o755)
+        (folder / "cpu.max").write_text(f"{max(cpus, 1) * _PERIOD} {_PERIOD}")
+        if memory:
+            (folder / "memory.max").write_text(str(memory))
+            (folder / "memory.oom.group").write_text("1")
+            if (swap := folder / "memory.swap.max").exists():
+                swap.write_text("0")
+        return os.open(folder / "cgroup.procs", os.O_WRONLY)
+
+    def mark_of(self, pid: int) -> int | None:
+        with open(f"/proc/{pid}/cgroup") as file:
+            path = next(line for line in file if line.startswith("0::"))
+        number = path.partition(f"/{_JOB}")[2].partition("/")[0].strip()
+        return int(number) if number.isdecimal() else None
+
+    def kill(self, mark: int) -> None:
+        """All at once, which no fork can outrun. It needs Linux 5.14."""
+        with suppress(OSError):
+            (self._folder(mark) / "cgroup.kill").write_text("1")
+
+    def cput(self, mark: int) -> float:
+        return self._counts(mark, "cpu.stat").get("usage_usec", 0) / 1e6
+
+    def ran_out_of_memory(self, mark: int) -> bool:
+        """At its own limit, and not because the machine did."""
+        events = self._counts(mark, "memory.events")
+        return bool(events.get("oom") and events.get("oom_kill"))
+
+    def remove(self, mark: int) -> bool:
+        """False while a process in it is still dying."""
+        for folder, _, _ in os.walk(self._folder(mark), topdown=False):
+            with suppress(OSError):
+                os.rmdir(folder)
+        return not self._folder(mark).exists()
+
+    def _folder(self, mark: int) -> Path:
+        return self._root / f"{_JOB}{mark}"
+
+    def _counts(self, mark: int, name: str) -> dict[str, int]:
+        with suppress(OSError):
+            lines = (self._folder(mark) / name).read_text().splitlines()
+            return {key: int(count) for key, count in map(str.split, lines)}
+        return {}
+
+
+def take_cgroups() -> Cgroups | None:
+    """Of $BATCHBUS_CGROUP, or else of our own group if it is delegated to us."""
+    named = os.environ.get("BATCHBUS_CGROUP")
+    try:
+        root = Path(named) if named else _delegated()
+        if root is None:
+            return None
+        if missing := set(_CONTROLLERS) - set((root / "cgroup.controllers").read_text().split()):
+            raise OSError(f"{root} has no {' or '.join(sorted(missing))} controller")
+        if (root / "cgroup.type").exists():  # The machine's own root has none, and may hold processes.
+            (root / _SERVICES).mkdir(0o755, exist_ok=True)
+            for pid in {*(root / "cgroup.procs").read_text().split(), str(os.getpid())}:
+                with suppress(ProcessLookupError):
+                    (root / _SERVICES / "cgroup.procs").write_text(pid)
+        (root / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in _CONTROLLERS))
+    except OSError as error:
+        log.info("no cgroups: limits are kept by watching usage", why=str(error))
+        return None
+    return Cgroups(root)
+
+
+def _delegated() -> Path | None:
+    for mount, own, controllers in _memberships():
+        if not controllers:
+            own = own.parent if own.name == _SERVICES else own
+            # systemd marks a unit that has Delegate=yes, and a container is at the top of what it sees.
+            if own == mount or {"user.delegate", "trusted.delegate"} & set(os.listxattr(own)):
+                return own
+    return None
+
+
+def _memberships() -> Iterator[tuple[Path, Path, set[str]]]:
+    """For each hierarchy: its mount point, our group's folder, and its v1 controllers."""
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if mount.fstype in ("cgroup", "cgroup2")]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, names, path = line.split(":", 2)
+        controllers = set(names.split(",")) - {""}
+        for mount in mounts:
+            if (mount.fstype == "cgroup2") != bool(controllers) and controllers <= set(mount.opts.split(",")):
+                own = Path(mount.mountpoint + path)
+                # A container may be shown only its own group, under the name that the host has for it.
+                yield Path(mount.mountpoint), own if own.exists() else Path(mount.mountpoint), controllers
+
+
+def own_limits() -> tuple[float, float]:
+    """The cpus and the bytes of memory that our groups allow, as in a container."""
+    cpus = memory = math.inf
+    for mount, own, _ in _memberships():
+        for folder in (own, *own.parents):
+            if folder.is_relative_to(mount):
+                quota = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+                cpus = min(cpus, quota[0] / quota[1]) if len(quota) == 2 else cpus
+                memory = min([memory, *_numbers(folder, "memory.max", "memory.limit_in_bytes")])
+    return cpus, memory
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    """Without max and -1, which both mean no limit."""
+    words = (word for name in names if (folder / name).exists() for word in (folder / name).read_text().split())
+    return [int(word) for word in words if word.isdecimal()]

@@ -1,0 +1,101 @@
+"""batchbus credentials"""
+
+from __future__ import annotations
+
+import re
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from batchbus import folder
+from batchbus.refusal import Code, Refused, did_you_mean, quoted
+from batchbus_cli.output import json_option, note, report
+
+if TYPE_CHECKING:
+    from batchbus.credential import Credential, Kind
+
+_KINDS = ("user", "node", "gate", "router", "planner", "negotiator", "aggregator")
+
+
+@click.group()
+def credentials() -> None:
+    """Give remote clients, nodes and services a way in. Run it as the owner of the cluster's folder."""
+
+
+@credentials.command()
+@click.argument("kind", type=click.Choice(_KINDS, case_sensitive=False))
+@click.argument("name")
+@click.option("--label", default="", help="Tells several of one user's apart, such as laptop.")
+@click.option("--managers", is_flag=True, help="For a gate: let managers, root included, act as such through it.")
+@click.option("--out", metavar="FILE", help="Also write a copy here, to carry to its host.")
+@json_option
+def issue(kind: Kind, name: str, label: str, managers: bool, out: str | None, as_json: bool) -> None:
+    """Make a credential for the user, node, gate or service NAME, and print its file's path. It works at once."""
+    from batchbus_cli.access.home import Home, as_text, write_private
+
+    for text in filter(None, (label, name or " ")):
+        if not re.fullmatch(r"\w[\w.@-]{0,63}", text, re.ASCII):
+            raise Refused(Code.BAD_VALUE, f"{quoted(text)} cannot name a credential", "use letters, digits and _.@-")
+    if managers and kind != "gate":
+        raise click.UsageError("--managers is for a gate; the site file says which users are managers")
+    home = Home()
+    with home.changing() as known:
+        new = home.new_credential(kind, name, label, managers)
+        if new.user in known:
+            raise Refused(Code.REPEATED, f"{new.user} exists", "revoke it first, or give the new one a --label")
+        if out:
+            write_private(Path(out), as_text(new))
+        known[new.user] = new
+    _put_in_force(known["admin"], "issued")
+    if new.servers[0].startswith("tls://127."):
+        note("the cluster listens on loopback alone; for other hosts, start it with: batchbus up --listen HOST")
+    path = out or folder.credential_file(new.user)
+    report(as_json, _shown(new) | {"file": path}, path)
+
+
+@credentials.command()
+@click.argument("name")
+@json_option
+def revoke(name: str, as_json: bool) -> None:
+    """End a credential, named as `list` shows it. Whoever is using it is cut off at once."""
+    from batchbus_cli.access.home import Home
+
+    with Home().changing() as known:
+        if name not in known:
+            fix = did_you_mean(name, known) or did_you_mean(f"user-{name}", known) or "see batchbus credentials list"
+            raise Refused(Code.BAD_VALUE, f"there is no credential {quoted(name)}", fix)
+        if name == "admin":
+            raise Refused(Code.NOT_ALLOWED, "admin is what puts changes in force, and cannot be revoked")
+        revoked = known.pop(name)
+    _put_in_force(known["admin"], "revoked")
+    report(as_json, _shown(revoked), f"{name} is revoked")
+
+
+@credentials.command("list")
+@json_option
+def list_(as_json: bool) -> None:
+    """List the credentials, without their secrets."""
+    from batchbus_cli.access.home import Home
+
+    known = Home().credentials().values()
+    width = max(len(item.user) for item in known)
+    rows = [f"{'credential':{width}}  kind        issued"]
+    for item in known:
+        issued = time.strftime("%F %T", time.localtime(item.issued))
+        rows.append(f"{item.user:{width}}  {item.kind:10}  {issued}" + "  vouches for managers" * item.managers)
+    report(as_json, list(map(_shown, known)), "\n".join(rows))
+
+
+def _shown(credential: Credential) -> dict[str, object]:
+    return {"credential": credential.user} | {
+        key: getattr(credential, key) for key in ("kind", "name", "managers", "issued")
+    }
+
+
+def _put_in_force(admin: Credential, deed: str) -> None:
+    from batchbus_cli.access.reloading import reload_servers
+
+    for server in reload_servers(admin):
+        note(f"{server} did not answer; there the credential is {deed} once that server starts or gets SIGHUP")

@@ -1,0 +1,149 @@
+"""The cluster's folder, as the place that its secrets are made and kept in."""
+
+import fcntl
+import json
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from batchbus import folder, limits
+from batchbus.credential import Credential, Kind
+from batchbus.refusal import Code, Refused
+from batchbus_cli.access.certificate import as_address, new_authority, new_certificate
+from batchbus_cli.access.rights import addresses, permissions
+
+CORE: tuple[Kind, ...] = ("router", "planner", "negotiator", "aggregator")
+
+
+class Layout(Struct):
+    hosts: list[str]  # Of the NATS servers, as clients name them.
+    port: int
+    owner: str = ""  # Of a private cluster.
+
+
+def write_private(path: Path, text: str) -> None:
+    fresh = path.with_name(f"{path.name}.new")
+    fresh.unlink(missing_ok=True)
+    with open(fresh, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    fresh.replace(path)
+
+
+def credential_name(kind: Kind, name: str, label: str = "") -> str:
+    return kind + f"-{name}" * bool(name) + f"+{label}" * bool(label)
+
+
+class Home:
+    def __init__(self) -> None:
+        self.path = Path(folder.cluster_folder())
+        self.server_config = self.path / "nats.conf"
+        self._layout = self.path / "cluster.json"
+
+    def create(self) -> None:
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        facts = self.path.stat()
+        if facts.st_uid != os.getuid() or facts.st_mode & 0o002:
+            cause = f"{self.path} belongs to another user, or all can write in it, so it cannot hold secrets"
+            raise Refused(Code.NOT_ALLOWED, cause, "set BATCHBUS_DIR to a folder of your own")
+        for part in ("credentials", "tls", "logs", "store", "nodes"):
+            (self.path / part).mkdir(0o700, exist_ok=True)
+
+    def layout(self) -> Layout | None:
+        return msgspec.json.decode(self._layout.read_bytes(), type=Layout) if self._layout.exists() else None
+
+    def credentials(self) -> dict[str, Credential]:
+        try:
+            if self.layout() is None:
+                raise Refused(Code.UNAVAILABLE, f"there is no cluster in {self.path}", "set BATCHBUS_DIR")
+            files = sorted(path for path in (self.path / "credentials").iterdir() if path.suffix == ".json")
+        except PermissionError:
+            raise Refused(Code.NOT_ALLOWED, f"only the owner of {self.path} can manage its credentials") from None
+        # A copy under another name is not a credential of its own, and must not keep a revoked one alive.
+        return {path.stem: item for path in files if (item := Credential.read(path)).user == path.stem}
+
+    def lay_out(self, layout: Layout) -> None:
+        """Makes what is missing, and keeps every secret that there is."""
+        tls, old = self.path / "tls", self.layout()
+        # Other users may pass through a shared cluster's folder to its gate, and nowhere else.
+        self.path.chmod(0o700 if layout.owner else 0o711)
+        if not (tls / "ca.pem").exists():
+            certificate, key = new_authority()
+            write_private(tls / "ca-key.pem", key)
+            write_private(tls / "ca.pem", certificate)
+        if old is None or old.hosts != layout.hosts:
+            certificate, key = new_certificate(layout.hosts, (tls / "ca-key.pem").read_text())
+            write_private(tls / "key.pem", key)
+            write_private(tls / "certificate.pem", certificate)
+        write_private(self._layout, msgspec.json.encode(layout).decode())
+        with self.changing() as credentials:
+            for name, credential in credentials.items():
+                credentials[name] = replace(credential, servers=_urls(layout), owner=layout.owner)
+            for kind in (*CORE, "admin", "gate"):
+                credentials.setdefault(kind, self.new_credential(kind, managers=kind == "gate"))
+
+    def new_credential(self, kind: Kind, name: str = "", label: str = "", managers: bool = False) -> Credential:
+        layout, own_name = self.layout(), credential_name(kind, name, label)
+        assert layout
+        inbox, requests = addresses(kind, name, own_name, managers)
+        ca, password = (self.path / "tls/ca.pem").read_text(), secrets.token_hex(24)
+        return Credential(
+            _urls(layout), own_name, password, inbox, ca, kind, name, requests, managers, layout.owner, int(time.time())
+        )
+
+    @contextmanager
+    def changing(self) -> Iterator[dict[str, Credential]]:
+        """Stores the credentials as they are left, and the servers' configuration with them."""
+        self.credentials()
+        with open(self.path / "credentials/lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            before = self.credentials()
+            yield (after := dict(before))
+            for name in before.keys() - after.keys():
+                os.unlink(folder.credential_file(name))
+            for name, credential in after.items():
+                if credential != before.get(name):
+                    write_private(Path(folder.credential_file(name)), as_text(credential))
+            self._configure(list(after.values()))
+
+    def _configure(self, credentials: list[Credential]) -> None:
+        layout = self.layout()
+        assert layout
+        users = {
+            admin: [
+                {"user": item.user, "password": item.password, "permissions": permissions(item)}
+                for item in credentials
+                if (item.kind == "admin") == admin
+            ]
+            for admin in (False, True)
+        }
+        host, tls = layout.hosts[0], self.path / "tls"
+        config = {
+            # A host's own name often stands for loopback on that host.
+            "host": host if as_address(host) else "0.0.0.0",
+            "port": layout.port,
+            "max_payload": limits.PAYLOAD_BYTES,
+            "max_subscriptions": 1000,
+            "tls": {"cert_file": str(tls / "certificate.pem"), "key_file": str(tls / "key.pem"), "timeout": 10},
+            "jetstream": {"store_dir": str(self.path / "store"), "sync_interval": "always"},
+            "authorization": {"timeout": 10},
+            "accounts": {"BATCHBUS": {"jetstream": "enabled", "users": users[False]}, "SYS": {"users": users[True]}},
+            "system_account": "SYS",
+        }
+        write_private(self.server_config, json.dumps(config, indent=2, ensure_ascii=False) + "\n")
+
+
+def as_text(credential: Credential) -> str:
+    return msgspec.json.format(msgspec.json.encode(credential)).decode() + "\n"
+
+
+def _urls(layout: Layout) -> list[str]:
+    return [f"tls://{f'[{host}]' if ':' in host else host}:{layout.port}" for host in layout.hosts]

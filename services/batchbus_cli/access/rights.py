@@ -1,0 +1,62 @@
+"""What each credential may publish and subscribe to: the least that its work needs."""
+
+from batchbus import bucket, subjects
+from batchbus.credential import Credential, Kind
+from batchbus.subjects import ADMITTED, DECIDED, PLANNED
+
+RELOAD_SERVER = "$SYS.REQ.SERVER.{}.RELOAD"
+
+
+def _reads(*streams: str) -> list[str]:
+    calls = ("STREAM.INFO.{}", "CONSUMER.CREATE.{}.*", "CONSUMER.MSG.NEXT.{}.*")
+    return [f"$JS.API.{call.format(stream)}" for stream in streams for call in calls]
+
+
+def _writes(stream: str) -> list[str]:
+    return [*_reads(stream), f"$JS.API.STREAM.CREATE.{stream}", subjects.stream(stream)]
+
+
+def addresses(kind: Kind, name: str, own_name: str, managers: bool) -> tuple[str, str]:
+    """A credential's inbox, and where its requests go."""
+    token, own = subjects.token(name), subjects.token(own_name)
+    if kind == "user":
+        return subjects.user_inbox(token), subjects.requests(token)
+    if kind == "gate":
+        return subjects.gate_inbox(own), subjects.gate_requests(own, managers)
+    return subjects.service_inbox(f"node-{token}" if kind == "node" else kind), ""
+
+
+def permissions(credential: Credential) -> dict[str, dict[str, list[str]]]:
+    publish, subscribe = _rights(credential)
+    return {"publish": {"allow": publish}, "subscribe": {"allow": [f"{credential.inbox}.>", *subscribe]}}
+
+
+def _rights(credential: Credential) -> tuple[list[str], list[str]]:
+    to_users = [f"{subjects.user_inbox('*')}.>", f"{subjects.gate_inbox('*')}.>"]
+    to_aggregator, to_negotiator = (f"{subjects.service_inbox(name)}.>" for name in ("aggregator", "negotiator"))
+    planner, negotiator = subjects.active("planner"), subjects.active("negotiator")
+    read_catalog = f"$JS.API.STREAM.MSG.GET.{bucket.STREAM}"
+    write_catalog = [read_catalog, bucket.SUBJECT, *(f"$JS.API.STREAM.{c}.{bucket.STREAM}" for c in ("INFO", "CREATE"))]
+    node = subjects.token(credential.name) if credential.kind == "node" else "*"
+    orders, results, heartbeats = (subjects.node(node, kind) for kind in ("orders", "results", "heartbeat"))
+    match credential.kind:
+        case "user" | "gate":
+            return [f"{credential.requests}.>"], []
+        case "node":
+            return [results, heartbeats], [orders, subjects.ROLL_CALL]
+        case "router":
+            return [*_writes(ADMITTED), *_reads(DECIDED), *to_users], _requests(*subjects.ROUTER_VERBS)
+        case "planner":
+            return [*_writes(PLANNED), *_reads(ADMITTED, DECIDED), read_catalog, to_aggregator], [planner]
+        case "negotiator":
+            talks = [orders, subjects.ROLL_CALL, negotiator, to_aggregator, to_negotiator]
+            return [*_writes(DECIDED), *_reads(PLANNED), *write_catalog, *talks], [results, heartbeats, negotiator]
+        case "aggregator":
+            listens = [*_requests(*subjects.AGGREGATOR_VERBS, "lml.*"), heartbeats]
+            return [*_reads(ADMITTED, DECIDED), *to_users, planner, negotiator], listens
+        case "admin":
+            return [RELOAD_SERVER.format("*")], []
+
+
+def _requests(*verbs: str) -> list[str]:
+    return [pattern for verb in verbs for pattern in subjects.request_patterns(verb)]

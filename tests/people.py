@@ -1,0 +1,93 @@
+"""Real Unix users, made for a run of the tests or benchmarks and removed after it."""
+
+import json
+import os
+import pwd
+import secrets
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import tomllib
+from pathlib import Path
+
+from tests.cluster import ROOT, Cluster
+
+SYSTEM_PYTHON = "/usr/bin/python3"
+
+
+class Person:
+    def __init__(self, name, programs):
+        entry = pwd.getpwnam(name)
+        self.name, self.uid, self.gid, self.home = name, entry.pw_uid, entry.pw_gid, Path(entry.pw_dir)
+        self.env = {"PATH": f"{programs}:/usr/bin:/bin", "HOME": str(self.home), "LOGNAME": name}
+
+    def run(self, cluster, *command, status=0, input="", env=None):
+        environment = self.env | ({"BATCHBUS_DIR": str(cluster.folder)} if cluster else {}) | (env or {})
+        identity = {"user": self.uid, "group": self.gid, "extra_groups": os.getgrouplist(self.name, self.gid)}
+        result = subprocess.run(
+            command, env=environment, cwd=self.home, input=input, capture_output=True, text=True, **identity
+        )
+        assert "Traceback" not in result.stderr, result.stderr
+        assert status is None or result.returncode == status, (result.returncode, result.stderr)
+        return result
+
+    def shell(self, cluster, line, *options):
+        return self.run(cluster, "qsub", *options, "--", "/bin/sh", "-c", line).stdout.strip()
+
+    def ask(self, cluster, verb, message):
+        """Straight to the gate, past the checks that the commands make."""
+        program = "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect(sys.argv[1]); "
+        program += "s.sendall(sys.stdin.buffer.read()); print(s.makefile().readline())"
+        line = f"{verb} {json.dumps(message)}\n"
+        return json.loads(self.run(None, SYSTEM_PYTHON, "-c", program, cluster.folder / "gate.sock", input=line).stdout)
+
+
+class People:
+    """Alice and Bob share the group `team`. They get a copy of the commands, as ours may be in root's home."""
+
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="batchbus-people-", dir="/var/tmp"))
+        self.folder.chmod(0o755)
+        tag = secrets.token_hex(3)
+        self.team, self._names = f"bb-team-{tag}", [f"bb-{name}-{tag}" for name in ("alice", "bob", "carol")]
+        subprocess.run(["groupadd", self.team], check=True)
+        for name, groups in zip(self._names, (self.team, self.team, ""), strict=True):
+            options = ["--user-group", "--groups", groups, "--shell", "/bin/bash", "--no-log-init"]
+            subprocess.run(["useradd", *options, "--create-home", "--base-dir", self.folder, name], check=True)
+            (self.folder / name).chmod(0o700)
+        programs = self._install()
+        self.alice, self.bob, self.carol = (Person(name, programs) for name in self._names)
+        return self
+
+    def __exit__(self, *_):
+        for name in self._names:
+            subprocess.run(["userdel", "--force", name], check=True, capture_output=True)
+        subprocess.run(["groupdel", self.team], check=True)
+        shutil.rmtree(self.folder)
+
+    def cluster(self, site='name = "test"', options=("--multi-user",), **more):
+        return Cluster(self.public_folder(), site, options=options, **more)
+
+    def public_folder(self):
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        folder.chmod(0o755)
+        return folder
+
+    def _install(self):
+        library, programs = self.folder / "lib", self.folder / "bin"
+        programs.mkdir()
+        libraries = [Path(sysconfig.get_path("purelib"), name) for name in ("click", "msgspec", "nats", "structlog")]
+        for package in (*ROOT.glob("shared/batchbus"), *ROOT.glob("services/batchbus_*"), *libraries):
+            shutil.copytree(package, library / package.name)
+        python = f"/usr/bin/python{sys.version_info[0]}.{sys.version_info[1]}"
+        python = python if os.path.exists(python) else SYSTEM_PYTHON
+        start = f"#!{python}\nimport sys\nsys.path.insert(0, {str(library)!r})\n"
+        for name, target in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"].items():
+            module, function = target.split(":")
+            (programs / name).write_text(f"{start}from {module} import {function}\nsys.exit({function}())\n")
+        (programs / "with-batchbus").write_text(f"{start}exec(sys.stdin.read())\n")
+        subprocess.run(["chmod", "-R", "a+rX", library], check=True)
+        subprocess.run(["chmod", "-R", "755", programs], check=True)
+        return programs
