@@ -13,8 +13,8 @@ from batchbus.options import fields_of, parse_options
 from batchbus.orders import Holding, Orders, Report
 from batchbus.reserving.proposing import with_proposal
 from batchbus.scheduling.decisions import Decisions
-from batchbus.state import State
 from batchbus_agent.declaration import declare
+from batchbus_aggregator.archive import Archive
 from batchbus_aggregator.explaining import explain
 from batchbus_aggregator.pages import job_page, reservation_page
 from batchbus_aggregator.picture import Picture
@@ -35,7 +35,8 @@ class Pipeline:
 
     def __init__(self, site="", nodes=("n1:ncpus=8:mem=64gb",)):
         self.now = 1_800_000_000.0
-        self.picture = Picture(State(history=True), services={"planner": True, "negotiator": True})
+        self.picture = Picture(Archive())
+        self.picture.services = {"planner": True, "negotiator": True}
         self.state = self.picture.state
         self.log = []
         self.orders = []
@@ -57,9 +58,10 @@ class Pipeline:
         made = self.negotiator.round(self.now, _stored(planned, events.Command), reports)
         while self.negotiator.busy:
             made += self.negotiator.round(self.now)
-        for event in _stored(made, events.Decision):
-            self.picture.apply(event, self.now)
-            self.log.append((self.now, event))
+        stored = _stored(made, events.Decision)
+        self.picture.apply(stored, self.now, self.picture.position + 1)
+        self.picture.archive.flush()
+        self.log += [(self.now, event) for event in stored]
         sent = self.negotiator.dispatch.take(len(self.log))
         self.orders = [(node, msgspec.msgpack.decode(data, type=Orders)) for node, data in sent]
         self.picture.now = self.now

@@ -3,23 +3,20 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Iterator
-from itertools import islice
+from contextlib import suppress
 
 from batchbus import api, limits
-from batchbus.catalog import Catalog
 from batchbus.endpoint import Caller, Handler
-from batchbus.ids import WHOLE
-from batchbus.jobs import Job
 from batchbus.refusal import Code, Refused
+from batchbus_aggregator.accounting import usage
 from batchbus_aggregator.explaining import explain
 from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.lml import raw_lml
-from batchbus_aggregator.pages import job_page, node_page, reservation_page
-from batchbus_aggregator.picture import Picture, member_of
+from batchbus_aggregator.pages import history_page, job_page, node_page, reservation_page
 from batchbus_aggregator.views import JobViews, status_view
+from batchbus_aggregator.waits import wait_for
+from batchbus_aggregator.watching import cursor_at, events_after
 
-_MOST_FAILURES_LISTED = 100
 _ESTIMATE_SECONDS = 5
 _SNAPSHOT_SECONDS = 60
 _MOST_SNAPSHOTS = 8
@@ -38,6 +35,9 @@ class Desk:
         return {
             "jobs": (api.JobQuery, self._jobs),
             "wait": (api.Wait, self._wait),
+            "watch": (api.Watch, self._watch),
+            "usage": (api.UsageQuery, self._usage),
+            "history": (api.HistoryQuery, self._history),
             "explain": (api.Explain, self._explain),
             "nodes": (api.NodeQuery, self._nodes),
             "reservations": (api.ReservationQuery, self._reservations),
@@ -59,17 +59,32 @@ class Desk:
 
     async def _status(self, caller: Caller, query: api.Message) -> api.Status:
         await self._follower.ask_services()
-        return status_view(await self._follower.current())
+        return status_view(await self._follower.current(), self._follower.roster.views())
 
     async def _site(self, caller: Caller, query: api.SiteQuery) -> api.SiteView:
         picture = await self._follower.current()
         version = picture.state.catalog.version if query.version is None else query.version
-        if not 0 <= version <= len(picture.sites):
-            raise Refused(Code.BAD_VALUE, f"the site has no version {version}", f"the latest is {len(picture.sites)}")
-        catalog = picture.sites[version - 1][1] if version else Catalog()
-        return api.SiteView(
-            version, catalog.source, catalog.condor_config, [entry for entry, _ in picture.sites[-1000:]]
-        )
+        history, site = [s.entry for s in picture.sites], {s.entry.version: s for s in picture.sites}.get(version)
+        if version and not site:
+            kept = f"it keeps {history[0].version} to {history[-1].version}" if history else "none has been applied"
+            raise Refused(Code.BAD_VALUE, f"the site has no version {version}", kept)
+        return api.SiteView(version, site.source if site else "", site.condor_config if site else None, history)
+
+    async def _usage(self, caller: Caller, query: api.UsageQuery) -> api.Usage:
+        return await usage(await self._follower.current(), query)
+
+    async def _history(self, caller: Caller, query: api.HistoryQuery) -> object:
+        return history_page(await self._follower.current(), query)
+
+    async def _watch(self, caller: Caller, watch: api.Watch) -> api.Watched:
+        asked, picture = time.time(), await self._follower.current()
+        watched = events_after(picture, caller.name, watch.after or cursor_at(picture, asked - watch.ago))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(watch.timeout):
+                while not watched.events:
+                    await self._follower.change_of(caller.name)
+                    watched = events_after(picture, caller.name, watched.next)
+        return watched
 
     async def _explain(self, caller: Caller, query: api.Explain) -> api.Explanation:
         """Looking ahead can take seconds, so it is done a step at a time, between other reads."""
@@ -83,30 +98,7 @@ class Desk:
         return explanation
 
     async def _wait(self, caller: Caller, wait: api.Wait) -> api.Waited:
-        picture = await self._follower.current()
-        through = picture.last_id if wait.through is None else wait.through
-        if wait.ids is None:
-            keys = [(job.id, WHOLE) for job in _owned(picture, caller.name, through, finished=False)]
-        else:
-            keys = list(islice(_keys(picture, wait.ids), limits.IDS_PER_REQUEST + 1))
-            limits.check("the wait", len(keys), limits.IDS_PER_REQUEST, "or more jobs", "wait for the whole array")
-        try:
-            async with asyncio.timeout(wait.timeout):
-                for number, index in keys:
-                    while not _find(picture, number, index).outcome:
-                        await self._follower.change_of(number)
-        except TimeoutError:
-            return api.Waited(False, through)
-        jobs = (
-            list(_owned(picture, caller.name, through, True))
-            if wait.ids is None
-            else [_find(picture, *k) for k in keys]
-        )
-        failed = [job for job in jobs if job.outcome and not job.outcome.succeeded]
-        listed = failed[:_MOST_FAILURES_LISTED] if wait.ids is None else jobs
-        return api.Waited(
-            True, through, len(jobs) - len(failed), len(failed), list(map(JobViews(picture).view, listed))
-        )
+        return await wait_for(self._follower, caller.name, wait)
 
     async def _lml(self, caller: Caller, query: api.LmlQuery) -> api.LmlPage:
         """The pages of one document come from one snapshot, which this replica keeps for a while."""
@@ -122,18 +114,3 @@ class Desk:
                 del self._snapshots[next(iter(self._snapshots))]
         more = api.LmlQuery(snapshot=name, offset=end) if end < len(text) else None
         return api.LmlPage(text[query.offset : end], self._own_lml, more)
-
-
-def _owned(picture: Picture, user: str, through: int, finished: bool) -> Iterator[Job]:
-    return (job for job in picture.jobs_from(1, finished) if job.id <= through and job.origin.user == user)
-
-
-def _keys(picture: Picture, ids: list[str]) -> Iterator[tuple[int, int]]:
-    for job, indices in map(picture.named, ids):
-        yield from ((job.id, i) for i in indices if i in job.members.every) if job.members and indices else [job.key]
-
-
-def _find(picture: Picture, number: int, index: int) -> Job:
-    job = picture.job(number)
-    assert job
-    return job if index == WHOLE else member_of(job, index)

@@ -15,10 +15,9 @@ from batchbus.scheduling.scheduler import Scheduler
 from batchbus.state import State
 from batchbus.waiting import never_runs, unplaceable
 from batchbus_aggregator.happenings import start_of
-from batchbus_aggregator.picture import Picture, member_of
+from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews, ending
 
-_MOST_HAPPENINGS = 1000
 _STARTS_PER_STEP = 500
 _NO_ESTIMATE = "Its start cannot be estimated: "
 
@@ -29,7 +28,7 @@ def explain(picture: Picture, job_id: str) -> tuple[Explanation, Iterator[None]]
     if indices is not None:
         if len(indices) > 1:
             raise Refused(Code.BAD_VALUE, f"{job_id[:80]} names several members", "name one, or the whole array")
-        job = member_of(job, indices.first())
+        job = picture.member(job, indices.first())
     views = JobViews(picture)
     explanation = Explanation(views.view(job), _history(picture, job))
     if job.outcome or job.run or (job.members and not job.members.waiting):
@@ -43,8 +42,7 @@ def explain(picture: Picture, job_id: str) -> tuple[Explanation, Iterator[None]]
 def _history(picture: Picture, job: Job) -> list[Happening]:
     origin = job.origin
     history = [Happening(origin.time, f"submitted by {origin.user}" + f" from {origin.host}" * bool(origin.host))]
-    for key in dict.fromkeys(((job.id, WHOLE), job.key)):
-        history += picture.happenings.get(key, [])[-_MOST_HAPPENINGS:]
+    history += picture.history_of(job)
     if job.run:
         history.append(start_of(job.run))
     if job.members and job.members.began:

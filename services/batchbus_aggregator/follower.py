@@ -6,6 +6,7 @@ from collections import deque
 from contextlib import suppress
 
 import msgspec
+import structlog
 from msgspec import Raw, Struct
 
 from batchbus import subjects
@@ -14,11 +15,17 @@ from batchbus.calculator import normalise_request
 from batchbus.events import Command, Decision, Submitted
 from batchbus.jobs import Job
 from batchbus.orders import Report
+from batchbus.refusal import Refused
 from batchbus.runtime import first_of, is_active
-from batchbus.state import State
 from batchbus.streams import Batch, Stream
+from batchbus.vitals import Vitals
+from batchbus_aggregator.archive import Archive
 from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.roster import Roster
 
+log = structlog.get_logger()
+_FLUSH_SECONDS = 0.5
+_FLUSH_RECORDS = 10_000
 _DRAIN_SECONDS = 1.0
 _PING_SECONDS = 1.0
 _COMMANDS: msgspec.msgpack.Decoder[Command] = msgspec.msgpack.Decoder(Command)
@@ -34,8 +41,10 @@ class _Undecided(Struct):
 
 
 class Follower:
-    def __init__(self, bus: Bus) -> None:
-        self.picture = Picture(State(history=True, on_change=self._on_change))
+    def __init__(self, bus: Bus, archive: Archive, vitals: Vitals) -> None:
+        self.picture = Picture(archive)
+        self.picture.listeners.append(self._on_change)
+        self.roster = Roster()
         self.ready = asyncio.Event()
         self._bus = bus
         self._decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided)
@@ -43,16 +52,19 @@ class Follower:
         self._applied = 0
         self._undecided: deque[_Undecided] = deque()
         self._progress = asyncio.Event()
-        self._watched: dict[int, asyncio.Event] = {}
+        self._watched: dict[int | str, asyncio.Event] = {}  # By a job's number, or by its owner.
+        vitals.watch(self._decided)
 
     async def follow(self) -> None:
         async def follow_the_rest() -> None:
             await self._decided.catch_up()
             self._admitted.position = self._applied
             await self._bus.subscribe(subjects.node("*", "heartbeat"), self._on_heartbeat)
+            await self._bus.subscribe(subjects.pulse("*", "*"), self.roster.hear)
+            await self._bus.publish(subjects.PULSE_CALL, b"")
             await self.ask_services()
             self.ready.set()
-            await first_of(self._admitted.follow(), self._watch_services())
+            await first_of(self._admitted.follow(), self._watch_services(), self._keep_history())
 
         await first_of(self._decided.follow(), follow_the_rest())
 
@@ -74,8 +86,8 @@ class Follower:
         self.picture.now = time.time()
         return self.picture
 
-    async def change_of(self, number: int) -> None:
-        await self._watched.setdefault(number, asyncio.Event()).wait()
+    async def change_of(self, number_or_owner: int | str) -> None:
+        await self._watched.setdefault(number_or_owner, asyncio.Event()).wait()
 
     async def ask_services(self) -> None:
         names = list(self.picture.services)
@@ -86,6 +98,19 @@ class Follower:
         while True:
             await asyncio.sleep(_PING_SECONDS)
             await self.ask_services()
+
+    async def _keep_history(self) -> None:
+        while True:
+            await asyncio.sleep(_FLUSH_SECONDS)
+            self._store_history()
+
+    def _store_history(self) -> None:
+        picture = self.picture
+        try:
+            picture.archive.expire(time.time() - picture.state.catalog.history)
+            picture.archive.flush()
+        except Refused as refused:
+            log.error("history is held in memory", error=str(refused))
 
     def _show_undecided(self) -> None:
         state = self.picture.state
@@ -105,8 +130,9 @@ class Follower:
 
     def _on_decided(self, batch: Batch[Decision]) -> None:
         picture = self.picture
-        for event in batch.events:
-            picture.apply(event, batch.time)
+        picture.apply(batch.events, batch.time, self._decided.position)
+        if picture.archive.backlog > _FLUSH_RECORDS and not self.ready.is_set():
+            picture.archive.flush()
         self._applied = batch.admitted
         while self._undecided and self._undecided[0].position <= self._applied:
             self._undecided.popleft()
@@ -115,11 +141,11 @@ class Follower:
         self._progress.set()
 
     def _on_change(self, job: Job) -> None:
-        self.picture.undecided.pop(job.id, None)
-        if watched := self._watched.pop(job.id, None):
-            watched.set()
+        for key in (job.id, job.origin.user) if self._watched else ():
+            if watched := self._watched.pop(key, None):
+                watched.set()
 
     def _on_heartbeat(self, message: Message) -> None:
-        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             holding = _REPORTS.decode(message.data).holding
             self.picture.usage[subjects.name_in(message.subject)] = {held.attempt: held for held in holding}

@@ -82,15 +82,12 @@ def _objects(picture: Picture) -> Iterator[tuple[str, str, str, Data]]:
 
 def _jobs(picture: Picture) -> Iterator[Job]:
     """An array stands for the members that have not started."""
-    for job in picture.jobs_from(1, finished=False):
+    for job in picture.live_jobs():
         if job.members:
             yield from job.members.running.values()
         if not job.members or job.members.waiting:
             yield job
-    for job in reversed(picture.state.finished.values()):
-        if job.modified < picture.now - _FINISHED_SECONDS:
-            return
-        yield job
+    yield from picture.lately_finished(picture.now - _FINISHED_SECONDS, 5000)
 
 
 def _node(node: Node) -> Data:

@@ -12,7 +12,8 @@ from batchbus.indices import Indices
 from batchbus.jobs import Job
 from batchbus.refusal import Code, Refused, quoted
 from batchbus.reserving.views import reservation_view
-from batchbus_aggregator.picture import Picture, member_of
+from batchbus_aggregator.accounting import ended_in
+from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews, node_view
 
 # An item, or None for one that the query passes over, with the cursor that resumes after it.
@@ -38,15 +39,18 @@ def job_page(picture: Picture, query: api.JobQuery, views: JobViews) -> dict[str
         )
         return views.view(job, query.full) if wanted else None
 
-    return _page(picture, "jobs", ((cursor, shown(job)) for cursor, job in _jobs(picture, query)))
+    return _page(
+        picture, "jobs", ((cursor, shown(job)) for cursor, job in _jobs(picture, query, queue.name if queue else None))
+    )
 
 
-def _jobs(picture: Picture, query: api.JobQuery) -> Iterator[tuple[api.Cursor, Job | api.Problem]]:
+def _jobs(picture: Picture, query: api.JobQuery, queue: str | None) -> Iterator[tuple[api.Cursor, Job | api.Problem]]:
     """A cursor is a job's number, or its place among the ids asked for, and then a member's index."""
     after = query.after or (0, WHOLE - 1)
     if query.ids is None:
-        for job in picture.jobs_from(max(after[0], 1), query.finished):
-            yield from _with_members(job, job.id, None, query.members, after)
+        first = max(after[0], 1)
+        for job in picture.all_jobs(first, query.users, queue) if query.finished else picture.live_jobs(first):
+            yield from _with_members(picture, job, job.id, None, query.members, after)
         return
     for place, text in enumerate(query.ids[after[0] :], after[0]):
         try:
@@ -60,18 +64,24 @@ def _jobs(picture: Picture, query: api.JobQuery) -> Iterator[tuple[api.Cursor, J
             if (place, WHOLE) > after:
                 yield (place, WHOLE), api.Problem.of(refused)
         else:
-            yield from _with_members(job, place, indices, query.members, after)
+            yield from _with_members(picture, job, place, indices, query.members, after)
 
 
 def _with_members(
-    job: Job, place: int, named: Indices | None, members: bool, after: api.Cursor
+    picture: Picture, job: Job, place: int, named: Indices | None, members: bool, after: api.Cursor
 ) -> Iterator[tuple[api.Cursor, Job]]:
     if named is None and (place, WHOLE) > after:
         yield (place, WHOLE), job
     if job.members and (members or named):
         for index in (named or job.members.every).after(after[1] if place == after[0] else WHOLE):
             if index in job.members.every:
-                yield (place, index), member_of(job, index)
+                yield (place, index), picture.member(job, index)
+
+
+def history_page(picture: Picture, query: api.HistoryQuery) -> dict[str, object]:
+    """An api.JobPage."""
+    views = JobViews(picture)
+    return _page(picture, "jobs", ((cursor, views.view(job, full=True)) for cursor, job in ended_in(picture, query)))
 
 
 def node_page(picture: Picture, query: api.NodeQuery) -> dict[str, object]:

@@ -1,83 +1,166 @@
 """All that reads are answered from, and how to find jobs in it."""
 
-from collections.abc import Iterator
-from itertools import chain
+import heapq
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from operator import attrgetter
 
-from msgspec import Struct, field
+import msgspec
+from msgspec.structs import replace
 
 from batchbus import events
 from batchbus.api import Happening, SiteVersion
-from batchbus.catalog import Catalog
 from batchbus.dependencies import Fate
-from batchbus.ids import WHOLE, parse_id
+from batchbus.ids import WHOLE, format_id, parse_id
 from batchbus.indices import Indices
-from batchbus.jobs import Job, JobKey
+from batchbus.jobs import Job, Outcome
 from batchbus.lookup import unknown_job
 from batchbus.orders import Attempt, Holding
+from batchbus.refusal import Code, Refused
 from batchbus.state import State
+from batchbus_aggregator.archive import ENDED_SINCE, WHOLE_JOBS, Archive, Record, serial_of
 from batchbus_aggregator.happenings import Notable, happenings_of
 
+_MOST_HAPPENINGS = 1000
+_MOST_CHANGES = 100_000
+_MOST_SITES = 100
+# In a batch, the records come after the changes of state.
+_FIRST_RECORD = 1 << 23
+_REQUEUED = Outcome("stopped", detail="it was queued again")
+_NOTABLE = frozenset(Notable.__args__)
+Change = tuple[int, float, Job, str]  # Its serial and time, and the state that the job took.
 
-class Picture(Struct):
-    state: State
-    now: float = 0.0
-    undecided: dict[int, Job] = {}  # Acknowledged, and not yet in DECIDED.
-    usage: dict[str, dict[Attempt, Holding]] = {}  # From each node's last heartbeat.
-    services: dict[str, bool] = field(default_factory=lambda: {"planner": False, "negotiator": False})
-    sites: list[tuple[SiteVersion, Catalog]] = []
-    # What happened to a job besides its submission, its last start and its end, which its record has.
-    happenings: dict[JobKey, list[Happening]] = {}
 
-    def apply(self, event: events.Decision, time: float) -> None:
-        if isinstance(event, events.CatalogChanged):
-            self.sites.append((SiteVersion(event.catalog.version, time, event.by), event.catalog))
-        elif isinstance(event, Notable):
-            key = event.job, getattr(event, "index", WHOLE)
-            job = self.state.running.get(key) or self.state.jobs[event.job]
-            self.happenings.setdefault(key, []).extend(happenings_of(event, job, time))
-        self.state.apply(event, time)
+class Site(msgspec.Struct):
+    entry: SiteVersion
+    source: str
+    condor_config: str | None
+
+
+class Picture:
+    def __init__(self, archive: Archive, state: State | None = None) -> None:
+        self.archive = archive
+        self.state = state or State()
+        self.state.on_change = self._changed
+        self.listeners: list[Callable[[Job], None]] = []  # They hear of every job that an event touches.
+        self.now = 0.0
+        self.position = 0  # In DECIDED.
+        self.undecided: dict[int, Job] = {}  # Acknowledged, and not yet in DECIDED.
+        self.usage: dict[str, dict[Attempt, Holding]] = {}  # From each node's last heartbeat.
+        self.services = {"planner": False, "negotiator": False}
+        self.sites: list[Site] = []
+        # By number and index: what happened to a live job besides its submission and its last start.
+        self.happenings: dict[int, dict[int, list[Happening]]] = {}
+        self.changes: deque[Change] = deque(maxlen=_MOST_CHANGES)
+        self._records: list[Record] = []
+        self._serial = 0
+
+    def apply(self, decisions: Iterable[events.Decision], time: float, position: int) -> None:
+        """One batch of DECIDED."""
+        state = self.state
+        self.position, self._serial, self._records = position, serial_of(position), []
+        for event in decisions:
+            if type(event) in _NOTABLE:
+                assert isinstance(event, Notable)
+                self._note(event, time)
+            elif type(event) is events.CatalogChanged:
+                entry, catalog = SiteVersion(event.catalog.version, time, event.by), event.catalog
+                self.sites = [*self.sites[1 - _MOST_SITES :], Site(entry, catalog.source, catalog.condor_config)]
+            state.apply(event, time)
+        self.archive.add(position, self._records)
 
     @property
     def last_id(self) -> int:
         return next(reversed(self.undecided), self.state.last_id)
 
     def job(self, number: int) -> Job | None:
-        return self.state.jobs.get(number) or self.state.finished.get(number) or self.undecided.get(number)
+        if job := self.state.jobs.get(number) or self.undecided.get(number):
+            return job
+        return record.job if (record := self.archive.find(number)) else None
+
+    def member(self, array: Job, index: int) -> Job:
+        """One that never started, or that history no longer has, gets a record made."""
+        members = array.members
+        assert members and index != WHOLE
+        if member := members.running.get(index):
+            return member
+        waits = index in members.waiting
+        if not waits and (record := self.archive.find(array.id, index)):
+            return replace(record.job, environment=array.environment)
+        member = array.member(index)
+        member.holds, member.unmet = array.holds, array.unmet
+        member.outcome = None if waits else members.dropped or Outcome("lost", detail="its record has expired")
+        return member
 
     def named(self, text: str) -> tuple[Job, Indices | None]:
         """The job that an id names, and which of its members, if it names any."""
         server = self.state.catalog.name
         number, ranges = parse_id(text, server)
         job = self.job(number)
+        if job is None and 0 < number <= self.state.last_id:
+            raise Refused(Code.UNKNOWN_JOB, f"Unknown Job Id {format_id(number, server)}", "history no longer has it")
         if job is None:
             raise unknown_job(number, server)
         if ranges is not None and (job.members is None or not any(i in job.members.every for i in chain(*ranges))):
             raise unknown_job(number, server, ranges[0][0])
         return job, None if ranges is None else Indices(ranges)
 
-    def jobs_from(self, first: int, finished: bool) -> Iterator[Job]:
-        state = self.state
-        if finished:
-            yield from filter(None, map(self.job, range(first, state.last_id + 1)))
-        else:
-            number = first - 1
-            while (number := state.dependencies.fates.find(Fate.LIVE, number + 1)) >= 0:
-                yield state.jobs[number]
+    def live_jobs(self, first: int = 1) -> Iterator[Job]:
+        """In the order of their numbers."""
+        state, number = self.state, first - 1
+        while (number := state.dependencies.fates.find(Fate.LIVE, number + 1)) >= 0:
+            yield state.jobs[number]
         yield from (job for job in self.undecided.values() if job.id >= first)
+
+    def all_jobs(self, first: int, users: list[str] | None = None, queue: str | None = None) -> Iterator[Job]:
+        """The live ones, and the finished ones of these users and this queue."""
+        where = WHOLE_JOBS + " AND user IN (SELECT value FROM json_each(:users))" * (users is not None)
+        values = {"users": msgspec.json.encode(users).decode(), "queue": queue}
+        records = self.archive.records(where + " AND queue = :queue" * (queue is not None), values, "job", first - 1)
+        return heapq.merge((record.job for record in records), self.live_jobs(first), key=attrgetter("id"))
+
+    def lately_finished(self, since: float, most: int) -> Iterator[Job]:
+        """The latest first, with members of arrays as well as the arrays themselves."""
+        records = self.archive.records(f"final AND {ENDED_SINCE}", {"since": since}, "-serial")
+        return (record.job for record in islice(records, most))
+
+    def history_of(self, job: Job) -> list[Happening]:
+        found = []
+        for index in dict.fromkeys((WHOLE, job.index)):
+            if (live := self.happenings.get(job.id, {}).get(index)) is not None:
+                found += live
+            elif job.outcome and (record := self.archive.find(job.id, index)):
+                found += record.history
+        return found
 
     def held_by_node(self, job: Job) -> Holding | None:
         if job.run is None:
             return None
         return self.usage.get(job.run.slots[0].node, {}).get(Attempt(job.id, job.index, job.attempts))
 
+    def _note(self, event: Notable, time: float) -> None:
+        index = getattr(event, "index", WHOLE)
+        job = self.state.running.get((event.job, index)) or self.state.jobs[event.job]
+        history = self.happenings.setdefault(event.job, {}).setdefault(index, [])
+        history[:] = [*history, *happenings_of(event, job, time)][-_MOST_HAPPENINGS:]
+        if isinstance(event, events.Requeued) and event.ran:
+            self._record(replace(job, script=None, modified=time, outcome=_REQUEUED), [])
 
-def member_of(array: Job, index: int) -> Job:
-    """One that never started has no record, and gets one made."""
-    members = array.members
-    assert members and index != WHOLE
-    if member := members.running.get(index) or members.finished.get(index):
-        return member
-    member = array.member(index)
-    member.holds, member.unmet = array.holds, array.unmet
-    member.outcome = None if index in members.waiting else members.dropped
-    return member
+    def _changed(self, job: Job) -> None:
+        if self.undecided:
+            self.undecided.pop(job.id, None)
+        if job.outcome is None:
+            self._serial += 1
+            self.changes.append((self._serial, self.state.time, job, job.letter(self.state.time)))
+        elif job.id not in self.happenings:
+            self._record(job, [])
+        elif job.index == WHOLE:
+            self._record(job, self.happenings.pop(job.id).get(WHOLE, []))
+        else:
+            self._record(job, self.happenings[job.id].pop(job.index, []))
+        for listener in self.listeners:
+            listener(job)
+
+    def _record(self, job: Job, history: list[Happening]) -> None:
+        self._records.append(Record(serial_of(self.position, _FIRST_RECORD + len(self._records)), job, history))

@@ -9,7 +9,7 @@ import msgspec
 from batchbus import api
 from batchbus.catalog import Queue
 from batchbus.ids import WHOLE, format_id, format_indices
-from batchbus.jobs import Job, Outcome, output_path
+from batchbus.jobs import Job, Outcome, Run, output_path
 from batchbus.nodes import Node
 from batchbus.reasons import Reason, ServiceDown, in_words
 from batchbus.resources import resource_list
@@ -87,6 +87,12 @@ class JobViews:
             self._words[id(reason)] = reason, in_words(reason, self._catalog)
         return self._words[id(reason)][1]
 
+    def _walltime(self, job: Job, run: Run) -> float:
+        """One that ended with no word from its keeper held its nodes until then."""
+        if job.outcome:
+            return job.outcome.walltime or job.modified - run.started
+        return max(self._picture.now - run.started, 0)
+
     def _slots(self, job: Job, most: int | None = None) -> list[api.SlotView]:
         chunks = job.request.chunks
         return [
@@ -131,7 +137,7 @@ class JobViews:
         if job.run:
             detail.started = job.run.started
             held = None if job.outcome else self._picture.held_by_node(job)
-            detail.walltime = int(job.outcome.walltime if job.outcome else max(self._picture.now - job.run.started, 0))
+            detail.walltime = int(self._walltime(job, job.run))
             detail.mem = job.outcome.mem if job.outcome else held.mem if held else 0
             detail.session = held.session if held else 0
         if (members := job.members) and spec.array:
@@ -214,7 +220,7 @@ def node_view(picture: Picture, node: Node) -> api.NodeView:
     )
 
 
-def status_view(picture: Picture) -> api.Status:
+def status_view(picture: Picture, replicas: list[api.ReplicaView]) -> api.Status:
     catalog = picture.state.catalog
     reserved = (
         Queue(f"R{item.id}", users=item.definition.users, started=bool(item.held_at(picture.now)))
@@ -223,7 +229,7 @@ def status_view(picture: Picture) -> api.Status:
     known = catalog.queues | {queue.name: queue for queue in reserved}
     states: dict[str, Counter[str]] = {name: Counter() for name in known}
     assigned: dict[str, Counter[str]] = {name: Counter() for name in known}
-    for job in picture.jobs_from(1, finished=False):
+    for job in picture.live_jobs():
         states.setdefault(job.request.queue, Counter())[job.letter(picture.now)] += 1
     for job in picture.state.running.values():
         assigned.setdefault(job.request.queue, Counter()).update(job.request.usage)
@@ -240,4 +246,10 @@ def status_view(picture: Picture) -> api.Status:
         queues.append(
             api.QueueView(name, queue.enabled, queue.started, queue.route_to, queue.users, states[name], tables)
         )
-    return api.Status(catalog.name, catalog.default_queue, catalog.version, picture.services, queues)
+    nodes = node_counts(picture)
+    return api.Status(catalog.name, catalog.default_queue, catalog.version, picture.services, queues, nodes, replicas)
+
+
+def node_counts(picture: Picture) -> dict[str, int]:
+    states = Counter("usable" if n.usable else "offline" if n.up else "down" for n in picture.state.nodes.values())
+    return {name: states[name] for name in ("usable", "offline", "down")}

@@ -16,6 +16,8 @@ def concluded(job: Job, outcome: Outcome, now: float) -> events.Ended | events.R
         if stop.rerun:
             return events.Requeued(job.id, job.index, ran=outcome.cause == "stopped")
         outcome = replace(outcome, cause="deleted", exit_status=DELETED_STATUS, detail=stop.by)
+    elif outcome.cause == "stopped":
+        outcome = replace(outcome, cause="lost", exit_status=LOST_STATUS, detail=f"node {node} stopped it unasked")
     elif outcome.cause == "turned_away":
         why = f"on node {node} {outcome.detail[:500]}"
         if job.attempts < _MOST_ATTEMPTS:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from batchbus import limits
 from batchbus.jobs import Cause
@@ -13,7 +13,8 @@ from batchbus.values import Value
 Key = Annotated[str, Meta(max_length=limits.KEY_BYTES)]
 Text = Annotated[str, Meta(max_length=limits.TEXT_BYTES)]
 Ids = Annotated[list[str], Meta(max_length=limits.IDS_PER_REQUEST)]
-Cursor = tuple[Annotated[int, Meta(ge=0)], int]
+Cursor = tuple[Annotated[int, Meta(ge=0, le=1 << 38)], Annotated[int, Meta(ge=-2, le=1 << 31)]]
+Time = Annotated[float, Meta(ge=0, le=1 << 37)]
 
 
 class Message(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -254,6 +255,63 @@ class Waited(Struct):
     jobs: list[JobView] = []
 
 
+class Watch(Message):
+    """Without `after`, it starts `ago` seconds back."""
+
+    after: Cursor | None = None
+    ago: Time = 0
+    timeout: Annotated[float, Meta(ge=0, le=50)] = 5.0
+
+
+class JobEvent(Struct, omit_defaults=True):
+    """A job took this state. The rest is only for F."""
+
+    cursor: Cursor
+    time: float
+    id: str
+    name: str
+    state: str
+    comment: str = ""
+    cause: Cause | None = None
+    exit_status: int | None = None
+
+
+class Watched(Struct):
+    events: list[JobEvent]
+    next: Cursor
+
+
+class UsageQuery(Message):
+    since: Time = 0
+    until: Time = 0
+    by: list[Literal["user", "project", "queue"]] = field(default_factory=lambda: ["user"])
+
+
+class UsageRow(Struct):
+    of: dict[str, str]
+    jobs: int
+    failed: int
+    cpu_hours: float
+    gpu_hours: float
+    memory_gb_hours: float
+    cpu_hours_used: float
+    mean_wait_s: float
+
+
+class Usage(Struct):
+    server: str
+    since: float
+    until: float
+    kept_since: float
+    rows: list[UsageRow]
+
+
+class HistoryQuery(Message):
+    since: Time = 0
+    until: Time = 0
+    after: Cursor | None = None
+
+
 class Explain(Message):
     id: str
 
@@ -307,12 +365,24 @@ class QueueView(Struct):
     resources: dict[str, dict[str, str | int]]  # Under PBS's names, such as resources_max.
 
 
+class ReplicaView(Struct):
+    service: str
+    replica: str
+    host: str
+    pid: int
+    role: str
+    lag: int
+    lag_seconds: float
+
+
 class Status(Struct):
     server: str
     default_queue: str
     catalog_version: int
     services: dict[str, bool]
     queues: list[QueueView]
+    nodes: dict[str, int]
+    replicas: list[ReplicaView]
 
 
 class StageRequest(Message):

@@ -118,6 +118,10 @@ class Bus:
         return self._client.max_payload
 
     @property
+    def connected(self) -> bool:
+        return self._client.is_connected
+
+    @property
     def server_id(self) -> str:
         return str(self._client._server_info["server_id"])
 

@@ -9,19 +9,19 @@ from batchbus.reservations import Reservation, Track
 from batchbus.steps import Steps
 
 _MOST_HISTORY = 100
+_MOST_ENDED = 1000
 
 
 class Calendar:
-    def __init__(self, history: bool) -> None:
+    def __init__(self) -> None:
         self.live: dict[int, Reservation] = {}
         self.ended: dict[int, Reservation] = {}
         self.tracks: dict[Track, Steps] = {}
         self.last_id = 0
         self.version = 0  # Changes with all that a repair is worked out from, except running jobs.
-        self._history = history
 
     def copy(self) -> "Calendar":
-        twin = Calendar(history=False)
+        twin = Calendar()
         twin.live, twin.tracks = dict(self.live), {track: steps.copy() for track, steps in self.tracks.items()}
         return twin
 
@@ -64,5 +64,7 @@ class Calendar:
                 del self.tracks[track]
         if new.ending:
             del self.live[new.id]
-            self.ended |= {new.id: new} if self._history else {}
+            self.ended[new.id] = new
+            if len(self.ended) > _MOST_ENDED:
+                del self.ended[next(iter(self.ended))]
         return changed

@@ -116,6 +116,7 @@ class Catalog(Struct, frozen=True):
     reservations: ReservationRules = ReservationRules()
     scripts: NodeScripts = NodeScripts()
     root_jobs: bool = False
+    history: int = 30 * 86400  # For how many seconds finished jobs are kept.
     start_requirements: str = ""  # HTCondor's APPEND_REQUIREMENTS, with its macros expanded.
     # The files, as their author wrote them.
     source: str = ""

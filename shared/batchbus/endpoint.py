@@ -15,6 +15,7 @@ from batchbus.api import Failure, Problem
 from batchbus.bus import Bus, Message
 from batchbus.catalog import Catalog
 from batchbus.refusal import Code, Refused, did_you_mean, quoted
+from batchbus.vitals import Vitals
 
 log = structlog.get_logger()
 _PLAIN_SUBJECT = re.compile(r"(?=.{1,500}\Z)[\w%~$=+-]+(\.[\w%~$=+-]+)*", re.ASCII)
@@ -43,7 +44,7 @@ def unknown_verb(verb: str) -> Refused:
     return Refused(Code.BAD_MESSAGE, f"there is no verb {quoted(verb)}", fix)
 
 
-async def serve_requests(bus: Bus, service: str, handlers: Mapping[str, Handler]) -> None:
+async def serve_requests(bus: Bus, service: str, handlers: Mapping[str, Handler], vitals: Vitals) -> None:
     """Replicas of a service share the requests."""
     open_requests: Counter[str] = Counter()
 
@@ -82,6 +83,7 @@ async def serve_requests(bus: Bus, service: str, handlers: Mapping[str, Handler]
         for verb in handlers:
             for subject in subjects.request_patterns(verb):
                 await bus.subscribe(subject, take, service)
+        vitals.role = "active"
         log.info("serving")
         await asyncio.Event().wait()
 

@@ -139,7 +139,6 @@ class Members(Struct):
     every: Indices
     waiting: Indices
     running: "dict[int, Job]" = {}
-    finished: "dict[int, Job]" = {}  # Kept only where history is.
     requeued: dict[int, tuple[int, bool]] = {}  # The `attempts` and `rerun` of members that wait again.
     began: float = 0.0
     failed: int = 0
@@ -183,12 +182,12 @@ class Job(Struct, eq=False, gc=False):
         return job
 
     def copy(self) -> "Job":
-        """With nothing shared that the fold changes in place, and no finished members."""
+        """With nothing shared that the fold changes in place."""
         twin = replace(self, run=self.run and replace(self.run), unmet=self.unmet and set(self.unmet))
         if members := self.members:
             running = {index: member.copy() for index, member in members.running.items()}
             waiting, requeued = Indices(members.waiting.ranges), dict(members.requeued)
-            twin.members = replace(members, waiting=waiting, running=running, finished={}, requeued=requeued)
+            twin.members = replace(members, waiting=waiting, running=running, requeued=requeued)
         return twin
 
     def letter(self, now: float) -> str:

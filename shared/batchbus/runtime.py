@@ -15,9 +15,10 @@ from batchbus.bus import Bus, Message, NoReply
 from batchbus.credential import Credential
 from batchbus.refusal import Code, Refused
 from batchbus.streams import BrokenStream
+from batchbus.vitals import Vitals
 
 log = structlog.get_logger()
-Serve = Callable[[Bus], Coroutine[Any, Any, None]]
+Serve = Callable[[Bus, Vitals], Coroutine[Any, Any, None]]
 
 
 def run_service(name: str, serve: Serve, credential: str = "") -> int:
@@ -53,11 +54,17 @@ async def _run(service: str, serve: Serve, credential: str) -> int:
 
 
 async def _connected(serve: Serve, bus: Bus) -> None:
-    try:
+    vitals = Vitals(bus)
+
+    async def work() -> None:
         await bus.connect()
         log.info("connected", pid=os.getpid())
-        await first_of(serve(bus), bus.closed.wait())
+        await first_of(serve(bus, vitals), vitals.beat(), bus.closed.wait())
         raise ConnectionError(f"the server closed the connection: {bus.last_error}")
+
+    try:
+        health = os.environ.get("BATCHBUS_HEALTH")
+        await (first_of(work(), vitals.serve_health(health)) if health else work())
     finally:
         await bus.close()
 

@@ -24,27 +24,25 @@ from batchbus.steps import Steps
 
 
 class State:
-    """`on_change` hears of every job that an event touched. With `history`, finished jobs are kept."""
+    """`on_change` hears of every job that an event touched."""
 
-    def __init__(self, *, history: bool = False, on_change: Callable[[Job], None] = lambda job: None) -> None:
+    def __init__(self, on_change: Callable[[Job], None] = lambda job: None) -> None:
         self.catalog = Catalog()
         self.quotas = Quotas(self.catalog)
         self.shares = Shares()
         self.nodes = Nodes()
         self.open_nodes: dict[Node, None] = {}  # Those that are usable and have a free cpu.
         self.hold: BackfillHold | None = None
-        self.calendar = Calendar(history)
+        self.calendar = Calendar()
         self.reserved_jobs: dict[int, dict[Job, None]] = {}  # Those that run in each reservation.
         self.elected = 0.0
         self._usable: list[Node] | None = None
         self._usable_capacity: Counter[str] | None = None
         self.jobs: dict[int, Job] = {}
-        self.finished: dict[int, Job] = {}
         self.running: dict[JobKey, Job] = {}
         self.dependencies = Dependencies(self.jobs)
         self.pool_used: Counter[str] = Counter()
         self.time = 0.0
-        self._history = history
         self.on_change = on_change
         self._blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
         self._requests: WeakValueDictionary[bytes, Request] = WeakValueDictionary()
@@ -325,8 +323,6 @@ class State:
         self._finish(job, event.outcome)
         if members:
             members.failed += not event.outcome.succeeded
-            if self._history:
-                members.finished[event.index] = job
             self._members_changed(whole, members)
 
     def _dropped(self, event: events.Dropped) -> None:
@@ -360,8 +356,6 @@ class State:
         if job.index == WHOLE:
             del self.jobs[job.id]
             self.dependencies.ended(job, outcome.succeeded)
-            if self._history:
-                self.finished[job.id] = job
             self._tell_dependents(job.id)
         self._touch(job)
 

@@ -4,6 +4,7 @@ import asyncio
 import heapq
 import itertools
 import secrets
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
@@ -86,6 +87,7 @@ class Stream(Generic[E]):
     def __init__(self, bus: Bus, name: str, event: Any, on_batch: Callable[[Batch[E]], None], after: int = 0) -> None:
         self.name = name
         self.position = after
+        self.on_commit: Callable[[float], None] = lambda seconds: None
         self._bus = bus
         self._on_batch = on_batch
         self._frames = msgspec.msgpack.Decoder(_Frame)
@@ -124,7 +126,7 @@ class Stream(Generic[E]):
         data, name = msgspec.msgpack.encode(batch), secrets.token_bytes(12)
         size = self._bus.max_payload * 15 // 16
         starts = range(0, len(data), size)
-        self._writing = name, batch
+        self._writing, began = (name, batch), time.monotonic()
         try:
             for sequence, start in enumerate(starts, self.position + 1):
                 await self._store(
@@ -132,6 +134,7 @@ class Stream(Generic[E]):
                 )
                 if self._written != sequence:
                     return False
+            self.on_commit(time.monotonic() - began)
             return True
         finally:
             self._writing = None
@@ -154,9 +157,12 @@ class Stream(Generic[E]):
 
         await persistently(send)
 
+    async def end(self) -> int:
+        return int((await self._bus.jetstream(f"$JS.API.STREAM.INFO.{self.name}"))["state"]["last_seq"])
+
     async def _look_up(self) -> None:
         known = self.position
-        self._last = (await self._bus.jetstream(f"$JS.API.STREAM.INFO.{self.name}"))["state"]["last_seq"]
+        self._last = await self.end()
         if self._last < known:
             raise BrokenStream(f"stream {self.name} ends at {self._last}, yet {known} was read: its store lost data")
 

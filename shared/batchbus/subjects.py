@@ -6,13 +6,17 @@ ADMITTED, PLANNED, DECIDED = "ADMITTED", "PLANNED", "DECIDED"
 BUCKET = "CATALOG"
 CATALOG_KEY = "site"
 ROLL_CALL = "batchbus.rollcall"
+PULSE_CALL = "batchbus.pulsecall"
 
 ROUTER_VERBS = (
     *("submit", "check", "preview", "alter"),
     *("delete", "hold", "release", "signal", "rerun"),
     *("mark", "apply", "reserve", "unreserve"),
 )
-AGGREGATOR_VERBS = ("jobs", "wait", "explain", "nodes", "reservations", "status", "site", "lml")
+AGGREGATOR_VERBS = (
+    *("jobs", "wait", "watch", "explain", "nodes", "reservations"),
+    *("status", "site", "lml", "usage", "history"),
+)
 
 
 def token(name: str) -> str:
@@ -58,6 +62,10 @@ def stream(name: str) -> str:
 def node(node_token: str, kind: str) -> str:
     """`kind` is orders, results or heartbeat."""
     return f"batchbus.node.{node_token}.{kind}"
+
+
+def pulse(service: str, credential_token: str) -> str:
+    return f"batchbus.pulse.{service}.{credential_token}"
 
 
 def active(service: str) -> str:

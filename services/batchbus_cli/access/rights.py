@@ -28,6 +28,9 @@ def addresses(kind: Kind, name: str, own_name: str, managers: bool) -> tuple[str
 
 def permissions(credential: Credential) -> dict[str, dict[str, list[str]]]:
     publish, subscribe = _rights(credential)
+    if credential.kind not in ("user", "node", "admin"):
+        publish.append(subjects.pulse(credential.kind, subjects.token(credential.user)))
+        subscribe.append(subjects.PULSE_CALL)
     return {"publish": {"allow": publish}, "subscribe": {"allow": [f"{credential.inbox}.>", *subscribe]}}
 
 
@@ -52,8 +55,8 @@ def _rights(credential: Credential) -> tuple[list[str], list[str]]:
             talks = [orders, subjects.ROLL_CALL, negotiator, to_aggregator, to_negotiator]
             return [*_writes(DECIDED), *_reads(PLANNED), *write_catalog, *talks], [results, heartbeats, negotiator]
         case "aggregator":
-            listens = [*_requests(*subjects.AGGREGATOR_VERBS, "lml.*"), heartbeats]
-            return [*_reads(ADMITTED, DECIDED), *to_users, planner, negotiator], listens
+            listens = [*_requests(*subjects.AGGREGATOR_VERBS, "lml.*"), heartbeats, subjects.pulse("*", "*")]
+            return [*_reads(ADMITTED, DECIDED), *to_users, planner, negotiator, subjects.PULSE_CALL], listens
         case "admin":
             return [RELOAD_SERVER.format("*")], []
 

@@ -1,0 +1,193 @@
+"""Finished jobs, and runs that were cut short, on disk for the site's history window.
+
+They are kept in compressed pages, with a row of SQLite for each to search by. Every replica has its own file.
+"""
+
+import asyncio
+import sqlite3
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from batchbus.api import Happening
+from batchbus.ids import WHOLE
+from batchbus.job_table import JobTable
+from batchbus.jobs import Job, JobKey
+from batchbus.refusal import Code, Refused
+
+_PAGE_JOBS = 500
+_ROWS_AT_ONCE = 1000
+_SERIAL_BITS = 24
+_SCHEMA = """
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+PRAGMA journal_size_limit = 16000000;
+CREATE TABLE IF NOT EXISTS marks (name TEXT PRIMARY KEY, value);
+CREATE TABLE IF NOT EXISTS pages (
+    page INTEGER PRIMARY KEY AUTOINCREMENT, first INTEGER, last INTEGER, ended REAL, data BLOB
+);
+CREATE INDEX IF NOT EXISTS pages_by_time ON pages (ended, first);
+CREATE INDEX IF NOT EXISTS pages_by_serial ON pages (last);
+CREATE TABLE IF NOT EXISTS records (
+    serial INTEGER PRIMARY KEY, page INTEGER, place INTEGER, job INTEGER, member INTEGER, final INTEGER,
+    user TEXT, project TEXT, queue TEXT, succeeded INTEGER, submitted REAL, started REAL, ended REAL,
+    cpus INTEGER, gpus INTEGER, mem REAL, cput REAL
+);
+CREATE INDEX IF NOT EXISTS records_by_job ON records (member = -1, job, member) WHERE final;
+"""
+WHOLE_JOBS = "final AND (member = -1) = 1"
+# With a time for its parameter. It spares a look at what ended before.
+ENDED_SINCE = "serial >= (SELECT min(first) FROM pages WHERE ended >= :since) AND ended >= :since"
+
+
+class Record(Struct, gc=False):
+    """`serial` orders all records, and is the same in every replica."""
+
+    serial: int
+    job: Job
+    history: list[Happening]
+
+    @property
+    def final(self) -> bool:
+        """If not, the job was queued again."""
+        return self.job.outcome is not None and self.job.outcome.cause != "stopped"
+
+
+class _Page(Struct):
+    table: JobTable
+    serials: list[int]
+    histories: list[list[Happening]]
+
+
+_PAGES = msgspec.msgpack.Decoder(_Page)
+
+
+def serial_of(position: int, count: int = 0) -> int:
+    """Of what comes after `count` others in that batch of DECIDED."""
+    return position << _SERIAL_BITS | count
+
+
+def cursor_of(serial: int) -> tuple[int, int]:
+    return serial >> _SERIAL_BITS, serial & ((1 << _SERIAL_BITS) - 1)
+
+
+class Archive:
+    def __init__(self, path: str = ":memory:") -> None:
+        self.path = path
+        self._db = sqlite3.connect(path)
+        self._db.executescript(_SCHEMA)
+        self.marks: dict[str, Any] = dict(self._db.execute("SELECT name, value FROM marks"))
+        self.position: int = self.marks.get("position", 0)  # How much of DECIDED it has.
+        self._pending: list[Record] = []
+        self._pending_jobs: dict[JobKey, Record] = {}
+        self._page = lru_cache(16)(self._read_page)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add(self, position: int, records: list[Record]) -> None:
+        """All of one batch of DECIDED."""
+        if position > self.position:
+            self.position = position
+            self._pending += records
+            self._pending_jobs.update((record.job.key, record) for record in records if record.final)
+
+    @property
+    def backlog(self) -> int:
+        return len(self._pending)
+
+    def flush(self, pages: Iterable[bytes] = ()) -> None:
+        """Stores what is pending, the marks, and any `pages` from another replica."""
+        with self._writing():
+            for start in range(0, len(self._pending), _PAGE_JOBS):
+                records = self._pending[start : start + _PAGE_JOBS]
+                self._insert(records, _encoded(records))
+            for data in pages:
+                self._insert(_decoded(data), data)
+            marks = self.marks | {"position": self.position}
+            self._db.executemany("REPLACE INTO marks VALUES (?, ?)", marks.items())
+        self._pending, self._pending_jobs = [], {}
+
+    def expire(self, before: float) -> None:
+        """A little at a time, so that reads are not held up."""
+        with self._writing():
+            old = self._db.execute("SELECT page, first, last FROM pages WHERE ended < ? LIMIT 100", [before]).fetchall()
+            self._db.executemany("DELETE FROM records WHERE page = ? AND serial BETWEEN ? AND ?", old)
+            self._db.executemany("DELETE FROM pages WHERE page = ?", [page[:1] for page in old])
+
+    def find(self, number: int, index: int = WHOLE) -> Record | None:
+        if record := self._pending_jobs.get((number, index)):
+            return record
+        query = "SELECT page, place FROM records WHERE final AND (member = -1) = ? AND job = ? AND member = ?"
+        row = self._db.execute(query, [index == WHOLE, number, index]).fetchone()
+        return self._page(row[0])[int(row[1])] if row else None
+
+    def records(self, where: str, values: dict[str, Any], order: str = "serial", after: int = 0) -> Iterator[Record]:
+        """Those that meet an SQL condition, by a unique column, which descends if it is written with a minus."""
+        column, sign, way = (order[1:], "<", "DESC") if order[0] == "-" else (order, ">", "")
+        query = f"SELECT page, place, {column} FROM records WHERE {column} {sign} :after AND {where} "
+        query += f"ORDER BY {column} {way} LIMIT {_ROWS_AT_ONCE}"
+        rows: Sequence[Any] = [(0, 0, after or (1 << 62 if way else 0))] * _ROWS_AT_ONCE
+        while len(rows) == _ROWS_AT_ONCE:
+            rows = self.query(query, values | {"after": rows[-1][2]})
+            yield from (self._page(page)[place] for page, place, _ in rows)
+
+    def query(self, sql: str, values: dict[str, Any]) -> list[Any]:
+        if self._pending:
+            self.flush()
+        return self._db.execute(sql, values).fetchall()
+
+    async def slow_query(self, sql: str, values: dict[str, Any]) -> list[Any]:
+        """For one that may read the whole history. Other reads go on meanwhile."""
+        if self.path == ":memory:":
+            return self.query(sql, values)
+        self.flush()
+
+        def read() -> list[Any]:
+            with closing(sqlite3.connect(self.path)) as db:
+                return db.execute(sql, values).fetchall()
+
+        return await asyncio.to_thread(read)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with self._db:
+                yield
+        except sqlite3.OperationalError as error:
+            raise Refused(Code.UNAVAILABLE, f"the aggregator cannot store its history: {error}") from None
+
+    def _insert(self, records: list[Record], data: bytes) -> None:
+        head = records[0].serial, records[-1].serial, records[-1].job.modified, data
+        page = self._db.execute("INSERT INTO pages VALUES (NULL, ?, ?, ?, ?)", head).lastrowid
+        rows = [(r.serial, page, place, *_columns(r)) for place, r in enumerate(records)]
+        self._db.executemany(f"REPLACE INTO records VALUES ({', '.join('?' * len(rows[0]))})", rows)
+
+    def _read_page(self, page: int) -> list[Record]:
+        return _decoded(self._db.execute("SELECT data FROM pages WHERE page = ?", [page]).fetchone()[0])
+
+
+def _columns(record: Record) -> tuple[object, ...]:
+    job, run, outcome = record.job, record.job.run, record.job.outcome
+    assert outcome
+    usage = run.usage if run else {}
+    return (
+        *(job.id, job.index, outcome.cause != "stopped", job.origin.user, job.spec.project, job.request.queue),
+        *(outcome.exit_status == 0, job.origin.time, run and run.started, job.modified),
+        *(usage.get("ncpus", 0), usage.get("ngpus", 0), float(usage.get("mem", 0)), outcome.cput),
+    )
+
+
+def _encoded(records: list[Record]) -> bytes:
+    page = _Page(JobTable.of(r.job for r in records), [r.serial for r in records], [r.history for r in records])
+    return zlib.compress(msgspec.msgpack.encode(page), 1)
+
+
+def _decoded(data: bytes) -> list[Record]:
+    page = _PAGES.decode(zlib.decompress(data))
+    return list(map(Record, page.serials, page.table.jobs(), page.histories))

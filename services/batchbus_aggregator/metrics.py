@@ -1,0 +1,105 @@
+"""The whole cluster's metrics, for Prometheus. Any replica gives the same ones."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from batchbus.jobs import Job
+from batchbus.vitals import COMMIT_BOUNDS
+from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.roster import Roster
+from batchbus_aggregator.views import node_counts
+
+_WAIT_BOUNDS = (1, 10, 60, 300, 1800, 3600, 4 * 3600, 12 * 3600, 86400, 3 * 86400, 7 * 86400)
+_STATES = {"Q": "queued", "H": "held", "W": "waiting", "R": "running", "E": "exiting"}
+_RESOURCES = ("ncpus", "mem", "ngpus")
+
+
+class Metrics(Collector):
+    def __init__(self, picture: Picture, roster: Roster) -> None:
+        self._picture = picture
+        self._roster = roster
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        text = "From submission to start."
+        self._waits = Histogram("batchbus_wait_seconds", text, buckets=_WAIT_BOUNDS, registry=self._registry)
+        self._ended: Counter[str] = Counter()
+        picture.listeners.append(self._changed)
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._jobs()
+        yield from self._nodes()
+        yield from self._services()
+
+    def _changed(self, job: Job) -> None:
+        if job.outcome and not job.members:
+            self._ended["succeeded" if job.outcome.succeeded else job.outcome.cause] += 1
+        elif job.run and job.run.started == job.modified and not job.run.version:
+            self._waits.observe(job.run.started - job.origin.time)
+
+    def _jobs(self) -> Iterator[Metric]:
+        state, now = self._picture.state, time.time()
+        queues = [name for name in state.catalog.queues if state.catalog.runs_jobs(name)]
+        counts = Counter({(queue, letter): 0 for queue in queues for letter in _STATES})
+        oldest = dict.fromkeys(queues, 0.0)
+        for job in (*self._picture.live_jobs(), *(job for job in state.running.values() if job.index >= 0)):
+            # Each reservation has a queue, and each would be a new series.
+            queue = "reservations" if job.request.reservation else job.request.queue
+            if (letter := job.letter(now)) == "B":
+                letter = "H" if job.holds else "Q"
+            counts[queue, letter] += (waiting := len(job.members.waiting) if job.members else 1)
+            if letter == "Q" and waiting:
+                oldest[queue] = max(oldest.get(queue, 0), now - job.origin.time)
+        jobs = GaugeMetricFamily("batchbus_jobs", "Live jobs, with arrays' members counted.", labels=["queue", "state"])
+        for (queue, letter), count in counts.items():
+            jobs.add_metric([queue, _STATES[letter]], count)
+        longest = GaugeMetricFamily("batchbus_longest_wait_seconds", "Of the oldest queued job.", labels=["queue"])
+        for queue, seconds in oldest.items():
+            longest.add_metric([queue], seconds)
+        ended = CounterMetricFamily("batchbus_jobs_ended", "Jobs that ended, by how.", labels=["cause"])
+        for cause, count in ({"succeeded": 0} | self._ended).items():
+            ended.add_metric([cause], count)
+        yield from (jobs, longest, ended)
+
+    def _nodes(self) -> Iterator[Metric]:
+        state = self._picture.state
+        nodes = GaugeMetricFamily("batchbus_nodes", "Known nodes.", labels=["state"])
+        for name, count in node_counts(self._picture).items():
+            nodes.add_metric([name], count)
+        capacity, used, share = (
+            GaugeMetricFamily(f"batchbus_{name}", text, labels=["resource"])
+            for name, text in (
+                ("capacity", "What usable nodes have."),
+                ("allocated", "What jobs hold of usable nodes."),
+                ("utilisation", "Allocated over capacity."),
+            )
+        )
+        for name in _RESOURCES:
+            total, held = state.usable_capacity()[name], sum(node.used(name) for node in state.usable_nodes())
+            for family, value in ((capacity, total), (used, held), (share, held / total if total else 0)):
+                family.add_metric([name], value)
+        yield from (nodes, capacity, used, share)
+
+    def _services(self) -> Iterator[Metric]:
+        labels = ["service", "replica", "host"]
+        role = GaugeMetricFamily("batchbus_replica", "1 for each replica, with its role.", labels=[*labels, "role"])
+        lag = GaugeMetricFamily("batchbus_lag_batches", "Stored batches that it has not acted on.", labels=labels)
+        late = GaugeMetricFamily("batchbus_lag_seconds", "How long the oldest of those has waited.", labels=labels)
+        commits = HistogramMetricFamily("batchbus_commit_seconds", "Until an append is on disk.", labels=labels)
+        for view, (_, _, pulse) in zip(self._roster.views(), self._roster.pulses(), strict=False):
+            names = [view.service, view.replica, view.host]
+            role.add_metric([*names, view.role], 1)
+            if view.service != "gate":
+                lag.add_metric(names, view.lag)
+                late.add_metric(names, view.lag_seconds)
+                buckets = zip([*map(str, COMMIT_BOUNDS), "+Inf"], accumulate(pulse.commits), strict=True)
+                commits.add_metric(names, list(buckets), pulse.commit_seconds)
+        yield from (role, lag, late, commits)

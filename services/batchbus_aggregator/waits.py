@@ -1,0 +1,63 @@
+"""Answers a wait once its jobs have finished."""
+
+import asyncio
+from collections.abc import Iterator
+from itertools import islice
+
+from batchbus import api, limits
+from batchbus.ids import WHOLE
+from batchbus.jobs import Job, JobKey
+from batchbus.lookup import unknown_job
+from batchbus_aggregator.archive import WHOLE_JOBS
+from batchbus_aggregator.follower import Follower
+from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.views import JobViews
+
+_MOST_FAILURES_LISTED = 100
+_OWN = f"{WHOLE_JOBS} AND user = :user AND job <= :through"
+
+
+async def wait_for(follower: Follower, user: str, wait: api.Wait) -> api.Waited:
+    picture = await follower.current()
+    through = picture.last_id if wait.through is None else min(max(wait.through, 0), picture.last_id)
+    if wait.ids is None:
+        # The last first: by its end most of the others have ended too, and need no wake-up each.
+        keys = [job.key for job in picture.live_jobs() if job.id <= through and job.origin.user == user][::-1]
+    else:
+        keys = list(islice(_keys(picture, wait.ids), limits.IDS_PER_REQUEST + 1))
+        limits.check("the wait", len(keys), limits.IDS_PER_REQUEST, "or more jobs", "wait for the whole array")
+    try:
+        async with asyncio.timeout(wait.timeout):
+            for number, index in keys:
+                while _is_live(picture, number, index):
+                    await follower.change_of(number)
+    except TimeoutError:
+        return api.Waited(False, through)
+    if wait.ids is None:
+        values = {"user": user, "through": through}
+        counting = f"SELECT count(*), total(succeeded) FROM records WHERE {_OWN}"
+        ((count, succeeded),) = await picture.archive.slow_query(counting, values)
+        failed = picture.archive.records(f"{_OWN} AND NOT succeeded", values, "job")
+        jobs = [record.job for record in islice(failed, min(count - int(succeeded), _MOST_FAILURES_LISTED))]
+    else:
+        jobs = [_find(picture, *key) for key in keys]
+        count, succeeded = len(jobs), sum(bool(job.outcome and job.outcome.succeeded) for job in jobs)
+    return api.Waited(True, through, int(succeeded), count - int(succeeded), list(map(JobViews(picture).view, jobs)))
+
+
+def _keys(picture: Picture, ids: list[str]) -> Iterator[JobKey]:
+    for job, indices in map(picture.named, ids):
+        yield from ((job.id, i) for i in indices if i in job.members.every) if job.members and indices else [job.key]
+
+
+def _is_live(picture: Picture, number: int, index: int) -> bool:
+    job = picture.state.jobs.get(number) or picture.undecided.get(number)
+    if job and job.members and index != WHOLE:
+        return index in job.members.running or index in job.members.waiting
+    return job is not None
+
+
+def _find(picture: Picture, number: int, index: int) -> Job:
+    if (job := picture.job(number)) is None:
+        raise unknown_job(number, picture.state.catalog.name)
+    return job if index == WHOLE else picture.member(job, index)

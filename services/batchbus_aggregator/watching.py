@@ -1,0 +1,51 @@
+"""A user's job events after a cursor, which every replica understands.
+
+Changes of state come from memory, and a client that falls far behind misses some. Ends come from history, so none is.
+"""
+
+import heapq
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from operator import itemgetter
+
+from batchbus import api
+from batchbus_aggregator.archive import ENDED_SINCE, cursor_of, serial_of
+from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.views import JobViews
+
+_MOST_EVENTS = 1000
+
+
+def cursor_at(picture: Picture, moment: float) -> api.Cursor:
+    """Just before the first event since then."""
+    (first,) = picture.archive.query(f"SELECT min(serial) FROM records WHERE {ENDED_SINCE}", {"since": moment})[0]
+    newer = takewhile(lambda change: change[1] >= moment, reversed(picture.changes))
+    return cursor_of(min([first or serial_of(picture.position + 1), *(change[0] for change in newer)]) - 1)
+
+
+def events_after(picture: Picture, user: str, after: api.Cursor) -> api.Watched:
+    latest = serial_of(picture.position + 1) - 1
+    start = serial_of(*after)
+    if start >= latest:
+        return api.Watched([], cursor_of(start))
+    found = list(
+        islice(heapq.merge(*(f(picture, user, start) for f in (_changes, _ends)), key=itemgetter(0)), _MOST_EVENTS)
+    )
+    return api.Watched([event for _, event in found], cursor_of(found[-1][0] if len(found) == _MOST_EVENTS else latest))
+
+
+def _changes(picture: Picture, user: str, start: int) -> Iterator[tuple[int, api.JobEvent]]:
+    server = picture.state.catalog.name
+    newer = list(takewhile(lambda change: change[0] > start, reversed(picture.changes)))
+    for serial, time, job, letter in reversed(newer):
+        # An array changes with each of its members, which have events of their own.
+        if job.origin.user == user and letter != "B":
+            yield serial, api.JobEvent(cursor_of(serial), time, job.name_on(server), job.spec.name, letter)
+
+
+def _ends(picture: Picture, user: str, start: int) -> Iterator[tuple[int, api.JobEvent]]:
+    views, values = JobViews(picture), {"user": user, "end": serial_of(picture.position + 1)}
+    for record in picture.archive.records("final AND user = :user AND serial < :end", values, after=start):
+        view, cursor = views.view(record.job), cursor_of(record.serial)
+        ending = view.comment, view.cause, view.exit_status
+        yield record.serial, api.JobEvent(cursor, record.job.modified, view.id, view.name, "F", *ending)

@@ -1,0 +1,1 @@
+"""batchbus usage: totals, PBS accounting logs and traces, all from the history."""

@@ -1,0 +1,84 @@
+"""Jobs as the records of PBS's accounting log."""
+
+from __future__ import annotations
+
+import functools
+import grp
+import pwd
+import re
+import time
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from batchbus.values import format_duration
+from batchbus_cli.pbs.attributes import exec_host, exec_vnode, kilobytes
+
+if TYPE_CHECKING:
+    from batchbus_cli.gate import Json
+
+# Readers split a record at semicolons and blanks, and know no quoting.
+_UNSAFE = re.compile(r"""[\s;"'\x00-\x1f\x7f-\x9f]""")
+_ORDER = "QSRDAE"
+
+
+def log_lines(jobs: Iterable[Json], since: float, until: float, server: str) -> list[str]:
+    """Those of the period, in order. A job may be given twice, and then the later one counts."""
+    found = {}
+    for job in jobs:
+        for moment, kind, text in _records(job, server):
+            if since <= moment < until:
+                found[moment, job["id"], _ORDER.index(kind)] = f"{kind};{job['id']};{text}"
+    keys = sorted(found, key=lambda key: (key[0], key[2], len(key[1]), key[1]))
+    return [f"{time.strftime('%m/%d/%Y %H:%M:%S', time.localtime(key[0]))};{found[key]}\n" for key in keys]
+
+
+def _records(job: Json, server: str) -> Iterator[tuple[float, str, str]]:
+    detail, cause = job["detail"], job.get("cause")
+    submitted, slots = int(detail["submitted"]), detail.get("slots")
+    fields = {"user": job["owner"], "group": detail.get("group") or _group_of(job["owner"])}
+    fields |= {"account": detail["account"]} if "account" in detail else {}
+    fields |= {"project": detail.get("project", "_pbs_project_default"), "jobname": job["name"], "queue": job["queue"]}
+    fields |= {"ctime": submitted, "qtime": submitted, "etime": max(submitted, detail.get("start_after", 0))}
+    asked = {f"Resource_List.{name}": value for name, value in detail["resource_list"].items()}
+    if "Resource_List.mem" in asked:
+        asked["Resource_List.mem"] = kilobytes(detail["resources"]["mem"])
+    if not re.search(r"\[\d", job["id"]):
+        yield detail["submitted"], "Q", _text(fields | asked)
+    if cause == "deleted":
+        yield detail["modified"], "D", _text({"requestor": f"{job['comment'].rpartition(' by ')[2]}@{server}"})
+    elif cause == "dependency":
+        yield detail["modified"], "A", f"Job deleted as result of dependency on job {_failed_dependency(job)}"
+    # An array's members have the records of what it used.
+    if not slots:
+        return
+    fields |= {"start": int(detail["started"]), "exec_host": exec_host(slots), "exec_vnode": exec_vnode(slots)} | asked
+    cpus, walltime = detail["resources"].get("ncpus", 0), detail.get("walltime", 0)
+    yield detail["started"], "S", _text(fields | {"resource_assigned.ncpus": cpus})
+    if cause:
+        used = {
+            "cpupercent": 100 * job["cput"] // walltime if walltime else 0,
+            "cput": format_duration(job["cput"]),
+            "mem": kilobytes(detail.get("mem", 0)),
+            "ncpus": cpus,
+            "walltime": format_duration(walltime),
+        }
+        fields |= {"session": 0, "end": int(detail["modified"])}
+        fields |= {"Exit_status": job["exit_status"]} if "exit_status" in job else {}
+        fields |= {f"resources_used.{name}": value for name, value in used.items()} | {"run_count": detail["attempts"]}
+        yield detail["modified"], "R" if cause == "stopped" else "E", _text(fields)
+
+
+def _failed_dependency(job: Json) -> str:
+    return str(job["comment"].rpartition(":")[2].partition(",")[0])
+
+
+def _text(fields: Json) -> str:
+    return " ".join(f"{name}={_UNSAFE.sub('_', str(value))}" for name, value in fields.items())
+
+
+@functools.cache
+def _group_of(user: str) -> str:
+    try:
+        return grp.getgrgid(pwd.getpwnam(user).pw_gid).gr_name
+    except KeyError:
+        return user

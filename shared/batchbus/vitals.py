@@ -1,0 +1,133 @@
+"""How a service is doing: told to the aggregators each second, and to whatever probes its health."""
+
+import asyncio
+import os
+import secrets
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from batchbus import subjects
+from batchbus.bus import Bus, JetStreamError, NoReply
+from batchbus.jobs import Count, Remark, Seconds
+from batchbus.refusal import Code, Refused, quoted
+from batchbus.streams import Stream
+
+Role = Literal["starting", "active", "standby", "stopped"]
+PULSE_SECONDS = 1.0
+COMMIT_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
+
+
+class Pulse(Struct):
+    replica: Remark
+    host: Remark
+    pid: Count
+    role: Role
+    lag: Count  # Stored batches that it has not yet acted on.
+    lag_seconds: Seconds  # For how long the oldest of them has been known to wait.
+    commits: Annotated[list[Count], Meta(max_length=len(COMMIT_BOUNDS) + 1)]  # How many took up to each bound.
+    commit_seconds: Seconds
+
+
+class _Input(Struct):
+    stream: Stream[Any]
+    done: Callable[[], int]
+    ends: deque[tuple[float, int]]  # When each end of the stream was seen that it has not yet reached.
+
+
+class Vitals:
+    def __init__(self, bus: Bus) -> None:
+        self._role: Role = "starting"
+        self._news = asyncio.Event()
+        self._bus = bus
+        self._replica = secrets.token_hex(4)
+        self._inputs: dict[str, _Input] = {}
+        self._commits = [0] * (len(COMMIT_BOUNDS) + 1)
+        self._commit_seconds = 0.0
+
+    @property
+    def role(self) -> Role:
+        return self._role
+
+    @role.setter
+    def role(self, role: Role) -> None:
+        self._role = role
+        self._news.set()
+
+    @property
+    def trouble(self) -> str:
+        """Empty if it is healthy."""
+        return "the bus is not reachable" if not self._bus.connected else "starting" * (self.role == "starting")
+
+    def watch(self, stream: Stream[Any], done: Callable[[], int] | None = None) -> None:
+        """`done` gives how far it has acted, if that is not as far as it has read."""
+        self._inputs[stream.name] = _Input(stream, done or (lambda: stream.position), deque(maxlen=100_000))
+        stream.on_commit = self._committed
+
+    def forget_streams(self) -> None:
+        self._inputs = {}
+
+    async def beat(self) -> None:
+        if self._bus.credential.kind in ("node", "user"):
+            await asyncio.Event().wait()
+        await self._bus.subscribe(subjects.PULSE_CALL, lambda _: self._news.set())
+        try:
+            while True:
+                self._news.clear()
+                await self._publish()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(PULSE_SECONDS):
+                        await self._news.wait()
+                        continue
+                for item in list(self._inputs.values()):
+                    with suppress(NoReply, JetStreamError):
+                        if (end := await item.stream.end()) > item.done():
+                            item.ends.append((time.monotonic(), end))
+        finally:
+            self.role = "stopped"
+            await self._publish()
+
+    async def serve_health(self, address: str) -> None:
+        from aiohttp import web
+
+        async def health(_: web.Request) -> web.Response:
+            return web.Response(status=503 if self.trouble else 200, text=f"{self.trouble or self.role}\n")
+
+        application = web.Application()
+        application.router.add_get("/healthz", health)
+        await (runner := web.AppRunner(application, access_log=None)).setup()
+        try:
+            await web.TCPSite(runner, *host_and_port("BATCHBUS_HEALTH", address)).start()
+            await asyncio.Event().wait()
+        finally:
+            await runner.cleanup()
+
+    async def _publish(self) -> None:
+        credential, now = self._bus.credential, time.monotonic()
+        lag, oldest = 0, now
+        for item in self._inputs.values():
+            while item.ends and item.ends[0][1] <= item.done():
+                item.ends.popleft()
+            if item.ends:
+                lag, oldest = lag + item.ends[-1][1] - item.done(), min(oldest, item.ends[0][0])
+        place = self._replica, os.uname().nodename, os.getpid()
+        pulse = Pulse(*place, self.role, lag, now - oldest, self._commits, self._commit_seconds)
+        subject = subjects.pulse(credential.kind, subjects.token(credential.user))
+        await self._bus.publish(subject, msgspec.msgpack.encode(pulse))
+
+    def _committed(self, seconds: float) -> None:
+        self._commits[bisect_left(COMMIT_BOUNDS, seconds)] += 1
+        self._commit_seconds += seconds
+
+
+def host_and_port(setting: str, address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not (port.isascii() and port.isdecimal() and int(port) < 1 << 16):
+        raise Refused(Code.BAD_VALUE, f"{setting}: {quoted(address)} is not HOST:PORT or PORT")
+    return host.strip("[]") or "127.0.0.1", int(port)
