@@ -68,7 +68,8 @@ class Cluster:
         options = ["--site", self.site, *(f"--node={node}" for node in self.nodes)]
         command = ["batchbus", "up", *self.options, *([] if again else options)]
         self.launcher = subprocess.Popen(command, env=self.env, stdout=subprocess.PIPE, text=True)
-        assert self.launcher.stdout.readline().startswith("ready")
+        self.ready_line = self.launcher.stdout.readline()
+        assert self.ready_line.startswith("ready")
         return self
 
     def stop(self):

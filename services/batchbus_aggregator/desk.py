@@ -1,34 +1,28 @@
 """Answers each verb that the aggregator serves."""
 
 import asyncio
-import secrets
 import time
 from contextlib import suppress
 
-from batchbus import api, limits
+from batchbus import api
 from batchbus.endpoint import Caller, Handler
 from batchbus.refusal import Code, Refused
 from batchbus_aggregator.accounting import usage
 from batchbus_aggregator.explaining import explain
 from batchbus_aggregator.follower import Follower
-from batchbus_aggregator.lml import raw_lml
+from batchbus_aggregator.lml.desk import LmlDesk
 from batchbus_aggregator.pages import history_page, job_page, node_page, reservation_page
 from batchbus_aggregator.views import JobViews, status_view
 from batchbus_aggregator.waits import wait_for
 from batchbus_aggregator.watching import cursor_at, events_after
 
 _ESTIMATE_SECONDS = 5
-_SNAPSHOT_SECONDS = 60
-_MOST_SNAPSHOTS = 8
-# A character is at most four bytes, escaped or not.
-_LML_PAGE = (limits.REPLY_BYTES - 1024) // 4
 
 
 class Desk:
-    def __init__(self, follower: Follower) -> None:
+    def __init__(self, follower: Follower, web_url: str) -> None:
         self._follower = follower
-        self._own_lml = f"lml.{secrets.token_hex(8)}"
-        self._snapshots: dict[str, str] = {}
+        self._web_url = web_url
         self._looking_ahead = asyncio.Semaphore(4)  # Each has a copy of the state.
 
     def handlers(self) -> dict[str, Handler]:
@@ -43,8 +37,8 @@ class Desk:
             "reservations": (api.ReservationQuery, self._reservations),
             "status": (api.Message, self._status),
             "site": (api.SiteQuery, self._site),
-            "lml": (api.LmlQuery, self._lml),
-            self._own_lml: (api.LmlQuery, self._lml),
+            "web": (api.Message, self._web),
+            **LmlDesk(self._follower).handlers(),
         }
 
     async def _jobs(self, caller: Caller, query: api.JobQuery) -> object:
@@ -100,17 +94,6 @@ class Desk:
     async def _wait(self, caller: Caller, wait: api.Wait) -> api.Waited:
         return await wait_for(self._follower, caller.name, wait)
 
-    async def _lml(self, caller: Caller, query: api.LmlQuery) -> api.LmlPage:
-        """The pages of one document come from one snapshot, which this replica keeps for a while."""
-        name = query.snapshot or secrets.token_hex(8)
-        text = self._snapshots.get(name) if query.snapshot else raw_lml(await self._follower.current())
-        if text is None:
-            raise Refused(Code.STALE, "that LML snapshot has expired", "start again from the first page")
-        end = query.offset + _LML_PAGE
-        if end < len(text) and not query.snapshot:
-            self._snapshots[name] = text
-            asyncio.get_running_loop().call_later(_SNAPSHOT_SECONDS, self._snapshots.pop, name, None)
-            if len(self._snapshots) > _MOST_SNAPSHOTS:
-                del self._snapshots[next(iter(self._snapshots))]
-        more = api.LmlQuery(snapshot=name, offset=end) if end < len(text) else None
-        return api.LmlPage(text[query.offset : end], self._own_lml, more)
+    async def _web(self, caller: Caller, query: api.Message) -> api.WebPage:
+        """The page shows nothing that its caller could not ask for."""
+        return api.WebPage(self._web_url)

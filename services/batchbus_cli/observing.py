@@ -1,4 +1,4 @@
-"""batchbus status and batchbus watch"""
+"""batchbus status, watch and web"""
 
 import json
 import sys
@@ -69,3 +69,12 @@ def watch(after: str | None, as_json: bool) -> None:
             text = f"{clock}  {event['id']}  {event['name']}  {_STATES[event['state']]}  {event.get('comment', '')}"
             print(json.dumps(event) if as_json else printable(text).rstrip())
         sys.stdout.flush()
+
+
+@click.command()
+@json_option
+def web(as_json: bool) -> None:
+    """Print the address of the web page, with the token that opens it."""
+    if not (page := Gate().ask("web", {}))["url"]:
+        raise Refused(Code.WRONG_STATE, "the web page is off", "start the aggregator without BATCHBUS_WEB=off")
+    report(as_json, page, page["url"])

@@ -483,14 +483,5 @@ class SiteView(Struct):
     history: list[SiteVersion]
 
 
-class LmlQuery(Message):
-    snapshot: str = ""
-    offset: Annotated[int, Meta(ge=0)] = 0
-
-
-class LmlPage(Struct):
-    """While `next` is set, send it to `verb` for more of the same snapshot."""
-
-    text: str
-    verb: str
-    next: LmlQuery | None
+class WebPage(Struct):
+    url: str  # With its token. Empty if the page is off.

@@ -15,7 +15,7 @@ ROUTER_VERBS = (
 )
 AGGREGATOR_VERBS = (
     *("jobs", "wait", "watch", "explain", "nodes", "reservations"),
-    *("status", "site", "lml", "usage", "history"),
+    *("status", "site", "lml", "usage", "history", "web"),
 )
 
 

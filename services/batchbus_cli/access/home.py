@@ -26,6 +26,7 @@ class Layout(Struct):
     hosts: list[str]  # Of the NATS servers, as clients name them.
     port: int
     owner: str = ""  # Of a private cluster.
+    web_port: int = 0  # Kept, so that links to the page outlive a restart.
 
 
 def write_private(path: Path, text: str) -> None:

@@ -1,0 +1,1 @@
+"""The cluster as LML, for LLview and PTP."""

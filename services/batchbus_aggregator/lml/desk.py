@@ -1,0 +1,41 @@
+"""Answers the verb lml, a page at a time."""
+
+import asyncio
+import secrets
+
+from batchbus import limits
+from batchbus.endpoint import Caller, Handler
+from batchbus.lml import LmlPage, LmlQuery
+from batchbus.refusal import Code, Refused
+from batchbus_aggregator.follower import Follower
+from batchbus_aggregator.lml.raw import raw_lml
+
+_SNAPSHOT_SECONDS = 60
+_MOST_SNAPSHOTS = 8
+# A character is at most four bytes, escaped or not.
+_LML_PAGE = (limits.REPLY_BYTES - 1024) // 4
+
+
+class LmlDesk:
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+        self._own_lml = f"lml.{secrets.token_hex(8)}"
+        self._snapshots: dict[str, str] = {}
+
+    def handlers(self) -> dict[str, Handler]:
+        return dict.fromkeys(("lml", self._own_lml), (LmlQuery, self._lml))
+
+    async def _lml(self, caller: Caller, query: LmlQuery) -> LmlPage:
+        """The pages of one document come from one snapshot, which this replica keeps for a while."""
+        name = query.snapshot or secrets.token_hex(8)
+        text = self._snapshots.get(name) if query.snapshot else raw_lml(await self._follower.current())
+        if text is None:
+            raise Refused(Code.STALE, "that LML snapshot has expired", "start again from the first page")
+        end = query.offset + _LML_PAGE
+        if end < len(text) and not query.snapshot:
+            self._snapshots[name] = text
+            asyncio.get_running_loop().call_later(_SNAPSHOT_SECONDS, self._snapshots.pop, name, None)
+            if len(self._snapshots) > _MOST_SNAPSHOTS:
+                del self._snapshots[next(iter(self._snapshots))]
+        more = LmlQuery(snapshot=name, offset=end) if end < len(text) else None
+        return LmlPage(text[query.offset : end], self._own_lml, more)

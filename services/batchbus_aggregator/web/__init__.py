@@ -1,0 +1,1 @@
+"""The web page, with the metrics and health endpoints beside it."""

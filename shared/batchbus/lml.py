@@ -1,0 +1,20 @@
+"""The messages of the verb lml."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from batchbus.api import Message
+
+
+class LmlQuery(Message):
+    snapshot: str = ""
+    offset: Annotated[int, Meta(ge=0)] = 0
+
+
+class LmlPage(Struct):
+    """While `next` is set, send it to `verb` for more of the same snapshot."""
+
+    text: str
+    verb: str
+    next: LmlQuery | None
