@@ -78,8 +78,8 @@ class Cluster:
                 with suppress(psutil.Error):
                     child.resume()
             self.launcher.terminate()
-        self.launcher.communicate()
-        return self.launcher.returncode
+        self.launcher.stdout.close()
+        return self.launcher.wait()
 
     def kill(self):
         """SIGKILL for the launcher, every service and the NATS server, with no chance to tidy up."""

@@ -1,7 +1,7 @@
 """The services' cores wired together with no I/O, on a clock that the test moves."""
 
 import itertools
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 
 import msgspec
 
@@ -33,9 +33,9 @@ from batchbus_router.site import compile_site
 class Pipeline:
     """`state` is an aggregator's, folded from the negotiator's events as they would be stored."""
 
-    def __init__(self, site="", nodes=("n1:ncpus=8:mem=64gb",)):
+    def __init__(self, site="", nodes=("n1:ncpus=8:mem=64gb",), archive=None):
         self.now = 1_800_000_000.0
-        self.picture = Picture(Archive())
+        self.picture = Picture(archive or Archive())
         self.picture.services = {"planner": True, "negotiator": True}
         self.state = self.picture.state
         self.log = []
@@ -187,7 +187,7 @@ def _stored(items, kind):
 
 def check_invariants(state):
     """Worked out afresh from the running jobs."""
-    used = {name: Counter() for name in state.nodes}
+    used = defaultdict(Counter)
     for job in state.running.values():
         assert sum(slot.count for slot in job.run.slots) == job.request.totals["nodect"]
         for slot in job.run.slots:

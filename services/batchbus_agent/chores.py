@@ -20,13 +20,18 @@ _MOST_OUTPUT = 64 << 20
 class Done(Struct):
     status: int  # Negative for a signal.
     output: bytes
-    timed_out: bool
+    timed_out: bool = False
+    began: bool = True
 
 
 class _Chore(Struct):
     output: int
     deadline: float
-    then: Callable[[Done], None]
+    then: Callable[[Done], object]
+    progress: Callable[[bytes], None] | None
+
+    def read(self) -> bytes:
+        return os.pread(self.output, min(os.fstat(self.output).st_size, _MOST_OUTPUT), 0)
 
 
 class Chores:
@@ -36,21 +41,26 @@ class Chores:
     def start(
         self,
         work: Callable[[], object],
-        then: Callable[[Done], None] = lambda done: None,
+        then: Callable[[Done], object],
         *,
         user: User | None = None,
         gid: int | None = None,
         seconds: float = math.inf,
         keep: tuple[int, ...] = (),
+        progress: Callable[[bytes], None] | None = None,
     ) -> None:
-        """The child has no descriptor of ours but those in `keep`. `then` gets what it wrote to stdout and stderr."""
-        output = os.memfd_create("chore")
-        os.fchmod(output, 0o600)
+        """The child has no descriptor of ours but those in `keep`.
+
+        `then` gets what it wrote to stdout and stderr, and `progress` gets all of that so far, at each tick.
+        """
+        output = -1
         try:
+            os.fchmod(output := os.memfd_create("chore"), 0o600)
             pid = os.fork()
         except OSError as error:
-            os.close(output)
-            then(Done(1, str(error).encode(), False))
+            if output >= 0:
+                os.close(output)
+            then(Done(1, f"cannot start a process: {error.strerror}".encode(), began=False))
             return
         if pid == 0:
             try:
@@ -65,7 +75,7 @@ class Chores:
                 os.write(2, f"\n{error}\n".encode(errors="replace"))
             finally:
                 os._exit(1)
-        self.running[pid] = _Chore(output, time.monotonic() + seconds, then)
+        self.running[pid] = _Chore(output, time.monotonic() + seconds, then, progress)
 
     def reaped(self, pid: int, status: int) -> None:
         if pid in self.running:
@@ -73,6 +83,9 @@ class Chores:
 
     def tick(self) -> None:
         """One that is late is not waited for, as a hung file system may keep it from dying."""
+        for chore in list(self.running.values()):
+            if chore.progress:
+                chore.progress(chore.read())
         for pid in [pid for pid, chore in self.running.items() if chore.deadline < time.monotonic()]:
             for kill in (os.killpg, os.kill):
                 with suppress(OSError):
@@ -81,7 +94,7 @@ class Chores:
 
     def _finish(self, pid: int, status: int, timed_out: bool) -> None:
         chore = self.running.pop(pid)
-        output = os.pread(chore.output, min(os.fstat(chore.output).st_size, _MOST_OUTPUT), 0)
+        output = chore.read()
         os.close(chore.output)
         chore.then(Done(status, output, timed_out))
 

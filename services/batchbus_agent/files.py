@@ -4,12 +4,13 @@ import os
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from batchbus_agent.chores import Chores
 from batchbus_agent.journal import Record
 from batchbus_agent.users import CannotStart, User, find_user
 
-# Each job has its own, as scripts edit their node file and remove themselves.
+# Each job has its own, as scripts write to their node file.
 NODE_FILE, SCRIPT_FILE = ".nodes", ".SC"
 # For other users' jobs: they cannot enter the keeper's own spool.
 _SHARED_SPOOL = "/var/spool/batchbus"
@@ -62,15 +63,18 @@ class Files:
         for suffix in (NODE_FILE, SCRIPT_FILE):
             with suppress(OSError):
                 os.unlink(record.files + suffix)
-        try:
-            os.rmdir(record.tmpdir)
-        except FileNotFoundError:
-            pass
-        except OSError:
-            # It may hold a million files, and other jobs must not wait for that.
-            if user := _owner(record):
-                command = ["sh", "-c", _REMOVE, "sh", record.tmpdir]
-                self._chores.start(lambda: os.execve("/bin/sh", command, {"PATH": os.defpath}), user=user)
+        # It may hold a million files, and other jobs must not wait for that.
+        if not _remove_if_empty(record.tmpdir) and (user := _owner(record)):
+            empty = partial(os.execve, "/bin/sh", ["sh", "-c", _REMOVE, "sh", record.tmpdir], {"PATH": os.defpath})
+            self._chores.start(empty, lambda _: _remove_if_empty(record.tmpdir), user=user)
+
+
+def _remove_if_empty(folder: str) -> bool:
+    try:
+        os.rmdir(folder)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return True
 
 
 def _owner(record: Record) -> User | None:

@@ -45,6 +45,7 @@ class Record(Struct, tag=True, omit_defaults=True):
     stopping: Outcome | None = None  # Why it has been told to go.
     cput: float = 0.0
     mem: int = 0
+    rough_mem: int = 0  # With shared pages counted for each process, when `mem` was last measured without.
     in_prologue: bool = False
     epilogue: Epilogue | None = None
     ended: Outcome | None = None  # Its processes are gone. It becomes the outcome once the epilogue is over.

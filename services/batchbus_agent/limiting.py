@@ -27,8 +27,12 @@ def note_exit(record: Record, status: int, used: resource.struct_rusage) -> Outc
 def measure(record: Record, processes: list[psutil.Process], cgroups: Cgroups | None) -> Outcome | None:
     """Notes what it has used so far. Gives its end, if it is over its memory or its cpu time."""
     terms, used = record.terms, usage(processes)
-    if used.mem > (terms.mem or math.inf) or used.largest > (terms.pmem or math.inf):
-        used = usage(processes, exact=True)
+    over = used.mem > (terms.mem or math.inf) or used.largest > (terms.pmem or math.inf)
+    # The exact figure is slow to take, so for the peak it is taken only when the quick one has grown.
+    if over or (len(processes) > 1 and used.mem > record.rough_mem * 1.02):
+        record.rough_mem, used = used.mem, usage(processes, exact=True)
+    else:
+        used.mem = used.largest
     if cgroups:
         used.cput = cgroups.cput(record.mark)
     _note(record, used)

@@ -89,7 +89,9 @@ class Tracker:
         """
         owners = {pid: self._owner(pid) for pid in _children().difference(self.leaders, own)}
         unmarked = [pid for pid, mark in owners.items() if mark is None]
-        self._suspects = {pid: self._suspects.get(pid, set(running)) & running.keys() for pid in unmarked}
+        self._suspects = {
+            pid: (self._suspects.get(pid) or self._suspected(pid, running)) & running.keys() for pid in unmarked
+        }
         for pid, suspects in self._suspects.items():
             if suspects:
                 del owners[pid]
@@ -99,6 +101,15 @@ class Tracker:
             except OSError:
                 del owners[pid]  # It is out of our reach, and must not hold up every job's end.
         return set(owners.values())
+
+    def _suspected(self, pid: int, running: Mapping[int, object]) -> set[int]:
+        """Its user's jobs. One that has changed its user may be from any."""
+        if pid in self._suspects:
+            return set()
+        with suppress(psutil.Error):
+            if (uid := psutil.Process(pid).uids().real) in (self.uids[m] for m in self.uids if m != SITE_MARK):
+                return {mark for mark in running if self.uids[mark] == uid}
+        return set(running)
 
     def _owner(self, pid: int) -> int | None:
         with suppress(OSError, psutil.Error):

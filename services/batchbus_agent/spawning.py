@@ -71,7 +71,7 @@ def spawn(job: Job, user: User, gid: int) -> Spawned:
             process = _spawn(job, user, gid, spawned, descriptors)
         # The keeper reaps it, and Popen must not.
         spawned.pid, process.returncode = process.pid, 0
-    except CannotStart as error:
+    except (CannotStart, ValueError) as error:
         spawned.error = str(error)
     except subprocess.SubprocessError:
         spawned.error = "its nice, pcput, pvmem or file is beyond what this node allows"
@@ -204,7 +204,8 @@ def _limiter(job: Job) -> Callable[[], None] | None:
             else:
                 hard = resource.getrlimit(_LIMITS[name])[1]
                 most = value if hard == resource.RLIM_INFINITY else min(value, hard)
-                resource.setrlimit(_LIMITS[name], (most, most))
+                # At the soft limit on cpu time comes SIGXCPU, which names the cause as SIGKILL would not.
+                resource.setrlimit(_LIMITS[name], (most, most + (name == "pcput" and most != hard)))
 
     return limit if asked or job.cgroup is not None else None
 

@@ -6,6 +6,7 @@ keeper, which is their reaper.
 """
 
 import os
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -64,19 +65,27 @@ class Starter:
             for job in jobs:
                 os.write(1, msgspec.json.encode(spawn(job, user, gid)) + b"\n")
 
-        def report(done: Done) -> None:
-            told = []
+        def hear(output: bytes) -> None:
+            """Those that run must be watched even while it hangs on a later one."""
             with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                for line in done.output.splitlines():
-                    told.append(_SPAWNED.decode(line))
-            why = "a folder or output file did not answer" if done.timed_out else "its starter failed or was killed"
-            for position, job in enumerate(jobs):
-                # Only the first that it did not get to tell of may have started.
-                untold = Spawned(error=why, unsure=position == len(told))
-                self._report(job, told[position] if position < len(told) else untold)
+                for line in output.split(b"\n")[len(jobs) - len(untold) : -1]:
+                    spawned = _SPAWNED.decode(line)
+                    self._report(untold.popleft(), spawned)
 
-        keep = tuple(job.cgroup for job in jobs if job.cgroup is not None)
-        self._chores.start(work, report, user=user, gid=gid, seconds=_STARTER_SECONDS, keep=keep)
+        def finish(done: Done) -> None:
+            hear(done.output)
+            while untold and not done.began:
+                self._report(untold.popleft(), Spawned(fault=f"the keeper {done.output.decode()}"))
+            if untold:
+                late = f"its start took over {_STARTER_SECONDS} s, as if a folder or output file did not answer"
+                self._report(
+                    untold.popleft(), Spawned(error=late if done.timed_out else "its starter was killed", unsure=True)
+                )
+            if untold:
+                self._fork(user, gid, list(untold))
+
+        untold, keep = deque(jobs), tuple(job.cgroup for job in jobs if job.cgroup is not None)
+        self._chores.start(work, finish, user=user, gid=gid, seconds=_STARTER_SECONDS, keep=keep, progress=hear)
 
     def _report(self, job: Job, spawned: Spawned) -> None:
         if job.cgroup is not None:

@@ -10,6 +10,7 @@ from batchbus.refusal import Code, Refused
 from batchbus_aggregator.accounting import usage
 from batchbus_aggregator.explaining import explain
 from batchbus_aggregator.follower import Follower
+from batchbus_aggregator.listing import Listing
 from batchbus_aggregator.lml.desk import LmlDesk
 from batchbus_aggregator.pages import history_page, job_page, node_page, reservation_page
 from batchbus_aggregator.views import JobViews, status_view
@@ -23,11 +24,13 @@ class Desk:
     def __init__(self, follower: Follower, web_url: str) -> None:
         self._follower = follower
         self._web_url = web_url
+        self._listing = Listing(follower)
         self._looking_ahead = asyncio.Semaphore(4)  # Each has a copy of the state.
 
     def handlers(self) -> dict[str, Handler]:
         return {
             "jobs": (api.JobQuery, self._jobs),
+            "table": (api.TableQuery, lambda _, query: self._listing.page(query)),
             "wait": (api.Wait, self._wait),
             "watch": (api.Watch, self._watch),
             "usage": (api.UsageQuery, self._usage),

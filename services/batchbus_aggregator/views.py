@@ -43,12 +43,16 @@ class JobViews:
         view = api.JobView(name, job.spec.name, job.origin.user, queue, self.letter(job), self.comment(job))
         if outcome := job.outcome:
             view.cause, view.exit_status = outcome.cause, outcome.exit_status
-        if job.run:
-            used = outcome or self._picture.held_by_node(job)
-            view.cput = round(used.cput) if used else 0
+        view.cput = self.cput(job)
         if full:
             view.detail = self._detail(job, name)
         return view
+
+    def cput(self, job: Job) -> int | None:
+        if job.run is None:
+            return None
+        used = job.outcome or self._picture.held_by_node(job)
+        return round(used.cput) if used else 0
 
     def reason(self, job: Job) -> Reason:
         picture = self._picture

@@ -20,7 +20,7 @@ def concluded(job: Job, outcome: Outcome, now: float) -> events.Ended | events.R
         outcome = replace(outcome, cause="lost", exit_status=LOST_STATUS, detail=f"node {node} stopped it unasked")
     elif outcome.cause == "turned_away":
         why = f"on node {node} {outcome.detail[:500]}"
-        if job.attempts < _MOST_ATTEMPTS:
+        if job.mishaps + 1 < _MOST_ATTEMPTS:
             return events.Requeued(job.id, job.index, why, ran=False)
         outcome = Outcome("not_started", NOT_STARTED_STATUS, f"it has been tried {job.attempts} times, and {why}")
     elif outcome.cause == "signal" and job.run.signals and job.run.end <= now:
@@ -34,7 +34,7 @@ def lost(job: Job, what_happened: str, now: float) -> events.Ended | events.Requ
     assert job.run
     if job.run.stop:
         return concluded(job, Outcome("stopped"), now)
-    if job.spec.rerunnable and job.attempts < _MOST_ATTEMPTS:
+    if job.spec.rerunnable and job.mishaps + 1 < _MOST_ATTEMPTS:
         return events.Requeued(job.id, job.index, what_happened)
     why = f"it has been tried {job.attempts} times" if job.spec.rerunnable else "it is not rerunnable"
     return events.Ended(job.id, Outcome("lost", LOST_STATUS, f"{what_happened}, and {why}"), job.index)

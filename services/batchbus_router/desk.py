@@ -166,13 +166,15 @@ class Desk:
         return self._routing
 
     def _admission(self, caller: Caller, origin: Origin, submit: api.Submit) -> Admission:
-        if caller.name == "root" and not (caller.trusted and (caller.owns_cluster or self._state.catalog.root_jobs)):
-            why = "this site does not run jobs as root" if caller.trusted else "this gate may not send jobs of root's"
-            fix = "submit it as another user" + ", or set root_jobs = true in the site file" * caller.trusted
-            raise Refused(Code.BAD_USER, f"Bad UID for job execution: {why}", fix)
+        if caller.name == "root" and not (caller.owns_cluster or self._state.catalog.root_jobs):
+            fix = "submit it as another user, or set root_jobs = true in the site file"
+            raise Refused(Code.BAD_USER, "Bad UID for job execution: this site does not run jobs as root", fix)
         return Admission(self._rules(), self._state, origin, submit, self._recorder.ledger.last_id)
 
     def _origin(self, caller: Caller, message: Keyed, action: str = "") -> Origin:
+        # Whoever can change a job of root's can run anything as root.
+        if caller.name == "root" and not caller.trusted:
+            raise Refused(Code.NOT_ALLOWED, "Unauthorized Request: this gate does not vouch for root")
         digest = hashlib.sha256(
             msgspec.json.encode((type(message).__name__, action, message), order="deterministic")
         ).digest()

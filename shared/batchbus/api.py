@@ -237,6 +237,17 @@ class JobPage(Struct):
     next: Cursor | None
 
 
+class TableQuery(Message):
+    after: Cursor | None = None
+
+
+class TablePage(Struct):
+    """The rows that a bare qstat prints, in blocks that are each compressed with zlib."""
+
+    blocks: list[bytes]
+    next: Cursor | None
+
+
 class Wait(Message):
     """Without `ids`, every job of the caller's up to number `through`, which the first reply gives."""
 

@@ -196,7 +196,7 @@ class Signalled(Event):
 class Requeued(Event):
     job: int
     index: int = WHOLE
-    why: str = ""
+    why: str = ""  # Empty if it was asked for.
     ran: bool = True
 
 

@@ -15,7 +15,7 @@ _Ranges = list[tuple[int, int, int]]
 class _Members(Struct, array_like=True):
     every: _Ranges
     waiting: _Ranges
-    requeued: dict[int, tuple[int, bool]]
+    requeued: dict[int, tuple[int, bool, int]]
     began: float
     failed: int
     dropped: Outcome | None
@@ -38,6 +38,7 @@ class _Row(Struct, array_like=True, gc=False):
     revision: int
     attempts: int
     rerun: bool
+    mishaps: int
     unmet: list[Dependency] | None
     impossible: Dependency | None
     members: _Members | None
@@ -73,6 +74,7 @@ class JobTable(Struct):
                 job.revision,
                 job.attempts,
                 job.rerun,
+                job.mishaps,
                 None if job.unmet is None else list(job.unmet),
                 job.impossible,
                 _packed(job.members) if job.members else None,
@@ -101,6 +103,7 @@ class JobTable(Struct):
                 row.revision,
                 row.attempts,
                 row.rerun,
+                row.mishaps,
                 None if row.unmet is None else set(row.unmet),
                 row.impossible,
                 _unpacked(row.members) if row.members else None,

@@ -139,7 +139,7 @@ class Members(Struct):
     every: Indices
     waiting: Indices
     running: "dict[int, Job]" = {}
-    requeued: dict[int, tuple[int, bool]] = {}  # The `attempts` and `rerun` of members that wait again.
+    requeued: dict[int, tuple[int, bool, int]] = {}  # The `attempts`, `rerun` and `mishaps` of members that wait again.
     began: float = 0.0
     failed: int = 0
     dropped: Outcome | None = None  # Why members ended without a start.
@@ -160,6 +160,7 @@ class Job(Struct, eq=False, gc=False):
     revision: int = 0
     attempts: int = 0
     rerun: bool = False  # An earlier attempt got as far as a process.
+    mishaps: int = 0  # Attempts that a node lost or turned away.
     unmet: set[Dependency] | None = None
     impossible: Dependency | None = None
     members: Members | None = None
@@ -178,7 +179,7 @@ class Job(Struct, eq=False, gc=False):
         assert self.members
         job = Job(self.id, self.origin, self.spec, self.request, self.script, self.environment, self.modified, index)
         if index in self.members.requeued:
-            job.attempts, job.rerun = self.members.requeued[index]
+            job.attempts, job.rerun, job.mishaps = self.members.requeued[index]
         return job
 
     def copy(self) -> "Job":

@@ -302,13 +302,13 @@ class State:
         job = self.running[event.job, event.index]
         assert job.run
         self._occupy(job, job.run, -1)
-        job.run, job.rerun = None, job.rerun or event.ran
+        job.run, job.rerun, job.mishaps = None, job.rerun or event.ran, job.mishaps + bool(event.why)
         self.shares.users[job.origin.user].waiting += 1
         whole = self.jobs[event.job]
         if members := whole.members:
             del members.running[event.index]
             members.waiting.put_back(event.index)
-            members.requeued[event.index] = job.attempts, job.rerun
+            members.requeued[event.index] = job.attempts, job.rerun, job.mishaps
         self._touch(whole)
 
     def _ended(self, event: events.Ended) -> None:

@@ -14,7 +14,7 @@ ROUTER_VERBS = (
     *("mark", "apply", "reserve", "unreserve"),
 )
 AGGREGATOR_VERBS = (
-    *("jobs", "wait", "watch", "explain", "nodes", "reservations"),
+    *("jobs", "table", "wait", "watch", "explain", "nodes", "reservations"),
     *("status", "site", "lml", "usage", "history", "web"),
 )
 

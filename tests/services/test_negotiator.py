@@ -292,3 +292,26 @@ def test_deleting_every_other_member_leaves_one_range():
     array = site.qsub("-J", "1-100000")
     site.control("delete", f"{array}[1-100000:2]")
     assert site.job(array).detail.array.remaining == "2-100000:2"
+
+
+def test_reruns_that_were_asked_for_do_not_use_up_those_for_reboots():
+    site = Pipeline()
+    number = site.qsub()
+    for _ in range(6):
+        site.control("rerun", number)
+        site.end(number, status=None, cause="stopped")
+    site.join("n1:ncpus=8:mem=64gb", "journal second-boot", holding=[])
+    assert (site.job(number).state, site.job(number).detail.attempts) == ("R", 8)
+
+
+def test_a_job_that_holds_a_removed_node_is_run_again_and_the_node_can_come_back():
+    site = Pipeline(nodes=["n1:ncpus=2", "n2:ncpus=2"])
+    number = site.qsub("-l", "select=2:ncpus=2")
+    first, second = site.where(number)
+    site.advance(20, silent=[second])
+    site.round([events.MarkNodes(site.origin("root"), [second], remove=True)])
+    assert list(site.state.nodes) == [first] and site.job(number).state == "E"
+    site.join(f"{second}:ncpus=2")
+    assert site.state.nodes[second].free["ncpus"] == 0
+    site.end(number, status=None, cause="stopped")
+    assert (site.job(number).state, site.job(number).detail.attempts) == ("R", 2)

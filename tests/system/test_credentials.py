@@ -100,7 +100,7 @@ async def test_a_client_says_so_when_its_credential_is_revoked(cluster):
         (["issue", "user", ""], "cannot name a credential"),
         (["issue", "node", "n1"], "node-n1 exists"),
         (["issue", "user", "x", "--managers"], "is for a gate"),
-        (["issue", "user", "x", "--out", "nosuch/x"], "No such file"),
+        (["issue", "user", "x", "--out", "nosuch/x"], "no folder"),
         (["revoke", "node-n11"], "did you mean node-n1?"),
         (["revoke", "admin"], "cannot be revoked"),
     ],
@@ -233,6 +233,7 @@ def test_a_gate_vouches_for_managers_only_if_it_was_issued_for_that(lab, people)
         people.bob.run(None, "qsub", "-W", "block=true", "--", "true", env=host)
         assert ("SECRET" in lab.run("qstat", "-f", job_id, env=host).stdout) == bool(flags)
         lab.run("pbsnodes", "-r", "n1", env=host, status=0 if flags else 159)
+        assert ("does not vouch" in lab.run("qalter", "-N", "x", "1", env=host, status=None).stderr) != bool(flags)
         people.carol.run(None, "qdel", job_id, env=host, status=0 if flags else 159)
         gate.terminate()
 

@@ -258,7 +258,7 @@ HOG = "import os, time; data = b'x' * (200 << 20); os.fork(); os.fork(); time.sl
         ("pmem=100mb", "import time; data = b'x' * (200 << 20); time.sleep(9)", -27, "exceeded resource pmem"),
         ("pvmem=100mb", HOG, 1, "failed with exit status 1"),
         ("cput=1", "while True: pass", -28, "exceeded resource cput"),
-        ("pcput=1", "while True: pass", 137, "killed by signal"),
+        ("pcput=1", "while True: pass", 152, "CPU time limit exceeded"),
         ("file=1mb", "open(__import__('os').environ['TMPDIR'] + '/f', 'w').write('x' * (2 << 20))", 1, "failed"),
         (
             "nice=7",
@@ -284,4 +284,4 @@ def test_memory_that_only_the_allocation_added_is_no_limit_and_gpus_are_given_by
         cluster.run("batchbus", "wait", *jobs)
         assert [(cluster.work / name).read_text() for name in "210"] == ["[0,1]\n", "[2]\n", "[]\n"]
         assert [cluster.finished(job)["Exit_status"] for job in (free, limited)] == [0, -27]
-        assert int(cluster.job(free)["resources_used"]["mem"].removesuffix("kb")) > 200 << 10
+        assert int(cluster.job(free)["resources_used"]["mem"].removesuffix("kb")) in range(200 << 10, 300 << 10)

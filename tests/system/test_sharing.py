@@ -245,3 +245,33 @@ def test_running_jobs_their_limits_and_their_results_outlive_the_agent_and_the_b
         cluster.start()
         ended = map(cluster.finished, (patient, hasty))
         assert [(job["Exit_status"], job["run_count"]) for job in ended] == [(5, 1), (-29, 1)]
+
+
+def test_a_job_that_stalls_its_starter_is_still_held_to_its_limits_and_costs_no_later_job(lab, people):
+    quiet = {"stdout": "/dev/null", "stderr": "/dev/null", "resources": {"host": "n1", "nice": 1}}
+    line = (
+        "[ $(stat -c %u /proc/$PPID) = $(id -u) ] && kill -STOP $PPID && echo $PPID > starter.pid; echo $$ > stall.pid"
+    )
+    first = quiet | {
+        "command": ["/bin/sh", "-c", f"{line}; exec sleep 100"],
+        "resources": {"host": "n1", "walltime": 1},
+    }
+    # Each of these takes long enough to start for the first to get its word in.
+    slow = quiet | {"command": ["true"], "variables": {"PATH": ":".join([*(f"/{n}" for n in range(15_000)), "/bin"])}}
+    ids = people.bob.ask(lab, "submit", {"jobs": [first, *[slow] * 7]})["ids"]
+    job, starter = started(people.bob, "stall"), started(people.bob, "starter")
+    until(lambda: not alive(job))
+    starter.kill()
+    statuses = [lab.finished(job_id)["Exit_status"] for job_id in ids]
+    assert statuses[0] == -29 and statuses.count(0) >= 6
+
+
+def test_an_untraceable_daemon_does_not_hide_behind_another_users_job(lab, people):
+    other = people.alice.shell(lab, WAITS.format("long"), "-l", "host=n1")
+    started(people.alice, "long")
+    line = "ulimit -w unlimited; setsid sh -c 'sleep 100 & echo $! > hidden.pid'; " + WAITS.format("hider")
+    job_id = people.bob.shell(lab, line, "-l", "host=n1")
+    daemon = started(people.bob, "hidden")
+    (people.bob.home / "hider.go").touch()
+    assert lab.finished(job_id)["Exit_status"] == 0 and not alive(daemon)
+    lab.run("qdel", other)

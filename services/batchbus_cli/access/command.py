@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from pathlib import Path
@@ -36,10 +37,14 @@ def issue(kind: Kind, name: str, label: str, managers: bool, out: str | None, as
     from batchbus_cli.access.home import Home, as_text, write_private
 
     for text in filter(None, (label, name or " ")):
-        if not re.fullmatch(r"\w[\w.@-]{0,63}", text, re.ASCII):
-            raise Refused(Code.BAD_VALUE, f"{quoted(text)} cannot name a credential", "use letters, digits and _.@-")
+        if not re.fullmatch(r"\w[\w.@-]{0,63}", text, re.ASCII) or (kind != "user" and "@" in text):
+            raise Refused(Code.BAD_VALUE, f"{quoted(text)} cannot name a credential", "use letters, digits and _.-")
     if managers and kind != "gate":
         raise click.UsageError("--managers is for a gate; the site file says which users are managers")
+    if out and (os.path.lexists(out) or not Path(out).parent.is_dir()):
+        raise Refused(
+            Code.BAD_VALUE, f"--out: {out} " + ("exists" if os.path.lexists(out) else "is in no folder that exists")
+        )
     home = Home()
     with home.changing() as known:
         new = home.new_credential(kind, name, label, managers)
@@ -70,6 +75,10 @@ def revoke(name: str, as_json: bool) -> None:
             raise Refused(Code.NOT_ALLOWED, "admin is what puts changes in force, and cannot be revoked")
         revoked = known.pop(name)
     _put_in_force(known["admin"], "revoked")
+    if revoked.kind != "user":
+        note(
+            "what used it stays cut off until it is restarted with a new one; batchbus up renews its own when restarted"
+        )
     report(as_json, _shown(revoked), f"{name} is revoked")
 
 

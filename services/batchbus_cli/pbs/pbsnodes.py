@@ -6,11 +6,11 @@ import itertools
 import sys
 import time
 
+from batchbus.columns import cut
 from batchbus.refusal import printable
 from batchbus_cli.gate import Gate, in_parts
 from batchbus_cli.pbs.attributes import flattened, json_text, kilobytes, long_text
 from batchbus_cli.pbs.command import Command, Usage
-from batchbus_cli.pbs.tables import cut
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

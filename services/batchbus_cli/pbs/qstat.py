@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import binascii
 import sys
+import zlib
 
 from batchbus.ids import names_server
 from batchbus.refusal import Code, Refused, quoted
@@ -40,6 +42,8 @@ def _show(command: Command) -> None:
         _show_server(command, options, operands)
     elif "f" in options:
         _show_long(options, "Job Id", "Jobs", _long_jobs(command, options, operands))
+    elif not command.words:
+        _show_all()
     else:
         _show_table(command, options, operands)
 
@@ -71,6 +75,14 @@ def _pages(command: Command, options: Json, operands: list[str], full: bool) -> 
             if refused.code != Code.UNKNOWN_QUEUE:
                 raise
             command.complain(refused)
+
+
+def _show_all() -> None:
+    head = tables.brief_head({}).encode()
+    for page in Gate().pages("table", {}):
+        for block in page["blocks"]:
+            sys.stdout.buffer.write(head + zlib.decompress(binascii.a2b_base64(block), bufsize=1 << 16))
+            head = b""
 
 
 def _show_table(command: Command, options: Json, operands: list[str]) -> None:

@@ -27,8 +27,10 @@ def log_lines(jobs: Iterable[Json], since: float, until: float, server: str) -> 
     for job in jobs:
         for moment, kind, text in _records(job, server):
             if since <= moment < until:
-                found[moment, job["id"], _ORDER.index(kind)] = f"{kind};{job['id']};{text}"
-    keys = sorted(found, key=lambda key: (key[0], key[2], len(key[1]), key[1]))
+                found[moment, job["id"], job["detail"]["attempts"] * (kind != "Q"), _ORDER.index(kind)] = (
+                    f"{kind};{job['id']};{text}"
+                )
+    keys = sorted(found, key=lambda key: (key[0], len(key[1]), key))
     return [f"{time.strftime('%m/%d/%Y %H:%M:%S', time.localtime(key[0]))};{found[key]}\n" for key in keys]
 
 
