@@ -7,12 +7,13 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from batchbus import Client
+from batchbus.bus import Bus
 from batchbus.credential import Credential
 
 ROOT = Path(__file__).parent.parent
@@ -31,8 +32,18 @@ def until(condition, seconds=30):
     return result
 
 
+@asynccontextmanager
+async def connected(credential):
+    bus = Bus(credential, quiet=True)
+    await bus.connect()
+    try:
+        yield bus
+    finally:
+        await bus.close()
+
+
 class Cluster:
-    def __init__(self, folder, site='name = "test"', nodes=("n1:ncpus=8:mem=64gb",), programs=BIN, options=()):
+    def __init__(self, folder, site='name = "test"', nodes=("n1:ncpus=8:mem=64gb",), programs=BIN, options=(), **env):
         self.folder = Path(folder, "cluster")
         self.work = Path(folder, "work")
         self.work.mkdir(parents=True, exist_ok=True)
@@ -41,7 +52,7 @@ class Cluster:
         self.nodes = nodes
         self.options = options
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("PBS_")}
-        self.env |= {"BATCHBUS_DIR": str(self.folder), "PATH": f"{programs}:{os.environ['PATH']}"}
+        self.env |= {"BATCHBUS_DIR": str(self.folder), "PATH": f"{programs}:{os.environ['PATH']}"} | env
         self.launcher = None
         self._extras = []
 

@@ -7,12 +7,17 @@ import msgspec
 
 from batchbus import api, events
 from batchbus.ids import parse_id
+from batchbus.indices import Indices
 from batchbus.jobs import Origin, Outcome
 from batchbus.lookup import job_to_change
 from batchbus.options import fields_of, parse_options
 from batchbus.orders import Holding, Orders, Report
+from batchbus.quotas import Quotas
 from batchbus.reserving.proposing import with_proposal
 from batchbus.scheduling.decisions import Decisions
+from batchbus.snapshots import Snapshot
+from batchbus.state_image import StateImage
+from batchbus.steps import Steps
 from batchbus_agent.declaration import declare
 from batchbus_aggregator.archive import Archive
 from batchbus_aggregator.explaining import explain
@@ -72,10 +77,9 @@ class Pipeline:
                 raise event.refusals[0].refused()
 
     def fail_over(self):
-        decisions = Decisions()
-        for time, event in self.log:
-            decisions.state.apply(event, time)
-        self.negotiator = Negotiator(decisions, self.now)
+        restored = Snapshot(state_image=msgspec.msgpack.encode(StateImage.of(self.state))).state()
+        assert _contents(restored) == _contents(self.state)
+        self.negotiator = Negotiator(Decisions(restored), self.now)
         self.round()
 
     def origin(self, user):
@@ -183,6 +187,24 @@ class Pipeline:
 
 def _stored(items, kind):
     return msgspec.msgpack.decode(msgspec.msgpack.encode(items), type=list[kind])
+
+
+def _contents(value):
+    """All that an object holds, down to plain values, without caches, zeros or callbacks."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, map(_contents, value)))
+    if isinstance(value, list | tuple):
+        return list(map(_contents, value))
+    if isinstance(value, Quotas):
+        value = {key: account.used for key, account in value._accounts.items()}
+    elif isinstance(value, msgspec.Struct | Steps | Indices):
+        value = {name: getattr(value, name) for name in getattr(value, "__struct_fields__", None) or value.__slots__}
+    elif hasattr(value, "__dict__") and not isinstance(value, dict):
+        value = vars(value)
+    if not isinstance(value, dict):
+        return value
+    skipped = ("timeline", "on_change", "_folds", "_blobs", "_requests", "_usable", "_usable_capacity", "_dependents")
+    return {repr(_contents(k)): kept for k, v in value.items() if k not in skipped and (kept := _contents(v))}
 
 
 def check_invariants(state):

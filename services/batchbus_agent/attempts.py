@@ -49,6 +49,7 @@ class Attempts:
         self._running: dict[int, _Running] = {}
         self._active: dict[int, None] = {}  # Those whose first process may be alive.
         self._journal = journal
+        self._position = journal.position  # Of the latest orders.
         self._cgroups = cgroups
         self._chores = Chores()
         self._tracker = Tracker(cgroups)
@@ -72,9 +73,10 @@ class Attempts:
 
     def obey(self, orders: Orders) -> None:
         journal, bundle = self._journal, orders.bundle
-        if orders.incarnation != journal.incarnation or orders.position < journal.position:
+        if orders.incarnation != journal.incarnation or orders.position < self._position:
             log.warning("late orders ignored", position=orders.position)
             return
+        self._position = orders.position
         self._health.follow(orders.scripts)
         if done := [attempt for attempt in orders.forget if (r := journal.records.get(attempt)) and r.outcome]:
             journal.forget(done, orders.position)

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from batchbus.formats import FORMAT, check_format
 from batchbus.jobs import Outcome
 from batchbus.orders import Attempt, Terms
 
@@ -55,6 +56,7 @@ class Record(Struct, tag=True, omit_defaults=True):
 class _Head(Struct, tag=True):
     journal: str
     boot: str
+    format: int = FORMAT
 
 
 class _Forget(Struct, tag=True):
@@ -66,7 +68,11 @@ _LINES: msgspec.json.Decoder[Record | _Head | _Forget] = msgspec.json.Decoder(Re
 
 
 def this_boot() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    """A container that starts again has lost its processes as surely as a machine that does."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    with suppress(OSError):
+        boot += "/" + Path("/proc/1/stat").read_text().rpartition(")")[2].split()[19]
+    return boot
 
 
 class Journal:
@@ -108,7 +114,7 @@ class Journal:
             with suppress(msgspec.DecodeError, UnicodeDecodeError):
                 match entry := _LINES.decode(line):
                     case _Head():
-                        head = entry
+                        check_format(str(self._path), (head := entry).format)
                     case _Forget():
                         self._forget(entry.attempts, entry.position)
                     case Record():

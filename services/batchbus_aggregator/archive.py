@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from batchbus import limits
 from batchbus.api import Happening
 from batchbus.ids import WHOLE
 from batchbus.job_table import JobTable
@@ -105,8 +106,8 @@ class Archive:
         """Stores what is pending, the marks, and any `pages` from another replica."""
         with self._writing():
             for start in range(0, len(self._pending), _PAGE_JOBS):
-                records = self._pending[start : start + _PAGE_JOBS]
-                self._insert(records, _encoded(records))
+                for records, data in _paged(self._pending[start : start + _PAGE_JOBS]):
+                    self._insert(records, data)
             for data in pages:
                 self._insert(_decoded(data), data)
             marks = self.marks | {"position": self.position}
@@ -119,6 +120,17 @@ class Archive:
             old = self._db.execute("SELECT page, first, last FROM pages WHERE ended < ? LIMIT 100", [before]).fetchall()
             self._db.executemany("DELETE FROM records WHERE page = ? AND serial BETWEEN ? AND ?", old)
             self._db.executemany("DELETE FROM pages WHERE page = ?", [page[:1] for page in old])
+
+    def pages(self, after: int, before: int, size: int) -> list[tuple[int, bytes]]:
+        """The next that have records between these serials, up to about that size, each with its last serial."""
+        self.flush()
+        found: list[tuple[int, bytes]] = []
+        query = "SELECT last, data FROM pages WHERE last > ? AND first < ? ORDER BY last, first"
+        for last, data in self._db.execute(query, [after, before]):
+            if found and (size := size - len(data)) < 0:
+                break
+            found.append((last, data))
+        return found
 
     def find(self, number: int, index: int = WHOLE) -> Record | None:
         if record := self._pending_jobs.get((number, index)):
@@ -183,9 +195,14 @@ def _columns(record: Record) -> tuple[object, ...]:
     )
 
 
-def _encoded(records: list[Record]) -> bytes:
+def _paged(records: list[Record]) -> Iterator[tuple[list[Record], bytes]]:
+    """A page must fit in a message, whatever the jobs' environments."""
     page = _Page(JobTable.of(r.job for r in records), [r.serial for r in records], [r.history for r in records])
-    return zlib.compress(msgspec.msgpack.encode(page), 1)
+    if len(plain := msgspec.msgpack.encode(page)) <= limits.MIB or len(records) == 1:
+        yield records, zlib.compress(plain, 1)
+    else:
+        yield from _paged(records[: len(records) // 2])
+        yield from _paged(records[len(records) // 2 :])
 
 
 def _decoded(data: bytes) -> list[Record]:

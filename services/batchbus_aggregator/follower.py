@@ -12,11 +12,12 @@ from msgspec import Raw, Struct
 from batchbus import subjects
 from batchbus.bus import Bus, Message
 from batchbus.calculator import normalise_request
-from batchbus.events import Command, Decision, Submitted
+from batchbus.events import Command, Decision, Submitted, Verdict
 from batchbus.jobs import Job
 from batchbus.orders import Report
 from batchbus.refusal import Refused
 from batchbus.runtime import first_of, is_active
+from batchbus.snapshots import Positions, Snapshot
 from batchbus.streams import Batch, Stream
 from batchbus.vitals import Vitals
 from batchbus_aggregator.archive import Archive
@@ -24,6 +25,7 @@ from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.roster import Roster
 
 log = structlog.get_logger()
+_EVENTS_FOR_A_BATCH, _BYTES_FOR_AN_EVENT = 4, 2000
 _FLUSH_SECONDS = 0.5
 _FLUSH_RECORDS = 10_000
 _DRAIN_SECONDS = 1.0
@@ -41,24 +43,27 @@ class _Undecided(Struct):
 
 
 class Follower:
-    def __init__(self, bus: Bus, archive: Archive, vitals: Vitals) -> None:
-        self.picture = Picture(archive)
+    def __init__(self, bus: Bus, snapshot: Snapshot, archive: Archive, vitals: Vitals) -> None:
+        self.picture = Picture(archive, snapshot)
+        self.positions = snapshot.at
+        self.ledger = snapshot.ledger(self.picture.state.last_id)  # For the routers, in the next snapshot.
+        self.work = 0  # What a replay of all that it has read would cost, in events.
         self.picture.listeners.append(self._on_change)
         self.roster = Roster()
         self.ready = asyncio.Event()
         self._bus = bus
-        self._decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided)
+        self._decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided, snapshot.at.decided)
         self._admitted: Stream[Raw] = Stream(bus, subjects.ADMITTED, Raw, self._on_admitted)
-        self._applied = 0
         self._undecided: deque[_Undecided] = deque()
         self._progress = asyncio.Event()
         self._watched: dict[int | str, asyncio.Event] = {}  # By a job's number, or by its owner.
+        self._unstored = False
         vitals.watch(self._decided)
 
     async def follow(self) -> None:
         async def follow_the_rest() -> None:
             await self._decided.catch_up()
-            self._admitted.position = self._applied
+            self._admitted.position = self.positions.admitted
             await self._bus.subscribe(subjects.node("*", "heartbeat"), self._on_heartbeat)
             await self._bus.subscribe(subjects.pulse("*", "*"), self.roster.hear)
             await self._bus.publish(subjects.PULSE_CALL, b"")
@@ -71,15 +76,15 @@ class Follower:
     async def current(self) -> Picture:
         await asyncio.gather(self._admitted.catch_up(), self._decided.catch_up())
         position = self._admitted.position
-        if self._applied < position:
+        if self.positions.admitted < position:
             # What has been stuck for a while is not waited for again.
             patience = self._undecided[0].seen + _DRAIN_SECONDS - time.monotonic()
             with suppress(TimeoutError):
                 async with asyncio.timeout(patience):
-                    while self._applied < position:
+                    while self.positions.admitted < position:
                         self._progress.clear()
                         await self._progress.wait()
-        if self._applied < position:
+        if self.positions.admitted < position:
             if all(self.picture.services.values()):
                 await self.ask_services()
             self._show_undecided()
@@ -110,7 +115,11 @@ class Follower:
             picture.archive.expire(time.time() - picture.state.catalog.history)
             picture.archive.flush()
         except Refused as refused:
-            log.error("history is held in memory", error=str(refused))
+            if not self._unstored:
+                log.error("history is held in memory for now", error=str(refused))
+            self._unstored = True
+        else:
+            self._unstored = False
 
     def _show_undecided(self) -> None:
         state = self.picture.state
@@ -125,16 +134,24 @@ class Follower:
             batch.events = []
 
     def _on_admitted(self, batch: Batch[Raw]) -> None:
-        if self._admitted.position > self._applied:
+        if self._admitted.position > self.positions.admitted:
             self._undecided.append(_Undecided(self._admitted.position, time.monotonic(), batch.events))
 
     def _on_decided(self, batch: Batch[Decision]) -> None:
         picture = self.picture
         picture.apply(batch.events, batch.time, self._decided.position)
         if picture.archive.backlog > _FLUSH_RECORDS and not self.ready.is_set():
-            picture.archive.flush()
-        self._applied = batch.admitted
-        while self._undecided and self._undecided[0].position <= self._applied:
+            self._store_history()
+        self.positions = Positions(self._decided.position, batch.admitted, batch.planned)
+        self.work += _EVENTS_FOR_A_BATCH + len(batch.events)
+        for event in batch.events:
+            if type(event) is Submitted:
+                self.ledger.admitted(event)
+                self.work += len(event.bundle.entries) + sum(map(len, event.bundle.blobs)) // _BYTES_FOR_AN_EVENT
+            elif type(event) is Verdict:
+                self.ledger.decided(event)
+        self.ledger.reached(picture.state.last_id)
+        while self._undecided and self._undecided[0].position <= self.positions.admitted:
             self._undecided.popleft()
         # Only a negotiator at work writes here.
         picture.services["negotiator"] = True

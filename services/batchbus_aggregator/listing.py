@@ -50,7 +50,7 @@ class Listing:
                 began = time.thread_time()
                 self._update(picture)
                 self._updates, self._rested = needed, time.monotonic() + _REST * (time.thread_time() - began)
-        blocks, room = [], limits.REPLY_BYTES * 3 // 4 - 1024
+        blocks, room = list[bytes](), limits.REPLY_BYTES * 3 // 4 - 1024
         for number in sorted(self._blocks):
             if query.after is None or number > query.after[0]:
                 if (room := room - len(data := self._blocks[number].data) - 4) < 0:

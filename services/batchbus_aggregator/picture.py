@@ -18,7 +18,7 @@ from batchbus.jobs import Job, Outcome
 from batchbus.lookup import unknown_job
 from batchbus.orders import Attempt, Holding
 from batchbus.refusal import Code, Refused
-from batchbus.state import State
+from batchbus.snapshots import Snapshot
 from batchbus_aggregator.archive import ENDED_SINCE, WHOLE_JOBS, Archive, Record, serial_of
 from batchbus_aggregator.happenings import Notable, happenings_of
 
@@ -38,20 +38,27 @@ class Site(msgspec.Struct):
     condor_config: str | None
 
 
+class _Views(msgspec.Struct):
+    sites: list[Site]
+    happenings: dict[int, dict[int, list[Happening]]]
+
+
 class Picture:
-    def __init__(self, archive: Archive, state: State | None = None) -> None:
+    def __init__(self, archive: Archive, snapshot: Snapshot | None = None) -> None:
+        snapshot = snapshot or Snapshot()
+        views = msgspec.msgpack.decode(snapshot.views, type=_Views) if snapshot.views else _Views([], {})
         self.archive = archive
-        self.state = state or State()
+        self.state = snapshot.state()
         self.state.on_change = self._changed
         self.listeners: list[Callable[[Job], None]] = []  # They hear of every job that an event touches.
         self.now = 0.0
-        self.position = 0  # In DECIDED.
+        self.position = snapshot.at.decided  # In DECIDED.
         self.undecided: dict[int, Job] = {}  # Acknowledged, and not yet in DECIDED.
         self.usage: dict[str, dict[Attempt, Holding]] = {}  # From each node's last heartbeat.
         self.services = {"planner": False, "negotiator": False}
-        self.sites: list[Site] = []
+        self.sites = views.sites
         # By number and index: what happened to a live job besides its submission and its last start.
-        self.happenings: dict[int, dict[int, list[Happening]]] = {}
+        self.happenings = views.happenings
         self.changes: deque[Change] = deque(maxlen=_MOST_CHANGES)
         self._records: list[Record] = []
         self._serial = 0
@@ -69,6 +76,10 @@ class Picture:
                 self.sites = [*self.sites[1 - _MOST_SITES :], Site(entry, catalog.source, catalog.condor_config)]
             state.apply(event, time)
         self.archive.add(position, self._records)
+
+    def views_image(self) -> bytes:
+        """What a snapshot must hold besides the state."""
+        return msgspec.msgpack.encode(_Views(self.sites, self.happenings))
 
     @property
     def last_id(self) -> int:

@@ -17,11 +17,11 @@ from batchbus import api, events
 from batchbus.endpoint import Caller, Handler
 from batchbus.ids import format_id, parse_id, parse_reservation_id
 from batchbus.jobs import Origin
+from batchbus.ledger import Receipt
 from batchbus.lookup import job_to_change
 from batchbus.refusal import Code, Refused
 from batchbus_router.admission import Admission
 from batchbus_router.alteration import admit_change
-from batchbus_router.ledger import Receipt
 from batchbus_router.recorder import Recorder
 from batchbus_router.reserving import admit_reservation, answer, dry_run
 from batchbus_router.routing import Routing
@@ -72,7 +72,9 @@ class Desk:
     async def _store(self, submitted: events.Submitted) -> Receipt:
         try:
             return await self._recorder.store(submitted)
-        except Refused:
+        except Refused as refused:
+            if refused.code != Code.OVER_LIMIT:
+                raise
             # Jobs that were counted as waiting may be on their way to a start.
             with suppress(Refused):
                 await self._recorder.drain()

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter, deque
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -10,26 +11,31 @@ from batchbus import limits, subjects
 from batchbus.bus import Bus
 from batchbus.events import Command, Decision, Submitted, Verdict
 from batchbus.jobs import Origin
+from batchbus.ledger import Key, Receipt, jobs_in
 from batchbus.refusal import Code, Refused
-from batchbus.state import State
+from batchbus.runtime import is_active
+from batchbus.snapshots import Snapshot
 from batchbus.streams import Batch, Stream
-from batchbus_router.ledger import Key, Ledger, Receipt, jobs_in
+from batchbus_router.disk import Disk
 
 _BATCH_JOBS = 5000
 _VERDICT_SECONDS = 5
+_TAKEOVER_SECONDS = 3
 
 
 class Recorder:
-    def __init__(self, bus: Bus) -> None:
-        self.state = State()
-        self.ledger = Ledger()
-        self.admitted: Stream[Command] = Stream(bus, subjects.ADMITTED, Command, self._on_admitted)
-        self.decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided)
+    def __init__(self, bus: Bus, snapshot: Snapshot) -> None:
+        self.state, at = snapshot.state(), snapshot.at
+        self.ledger = snapshot.ledger(self.state.last_id)
+        self.admitted: Stream[Command] = Stream(bus, subjects.ADMITTED, Command, self._on_admitted, at.admitted)
+        self.decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided, at.decided)
+        self._bus = bus
+        self._disk = Disk()
         self._queue: deque[Command] = deque()
         self._work = asyncio.Event()
         self._stored: dict[Key, asyncio.Future[Refused | None]] = {}
         self._judged: dict[Key, asyncio.Event] = {}
-        self._applied = 0  # How much of ADMITTED the state reflects.
+        self._applied = at.admitted  # How much of ADMITTED the state reflects.
         self._progress = asyncio.Event()
 
     async def catch_up(self) -> None:
@@ -63,15 +69,18 @@ class Recorder:
         return await self.verdict(command.origin, await self.store(command))
 
     async def verdict(self, origin: Origin, receipt: Receipt) -> Verdict:
-        if receipt.verdict is None:
-            try:
-                async with asyncio.timeout(_VERDICT_SECONDS):
-                    await self._judged.setdefault((origin.user, origin.key), asyncio.Event()).wait()
-            except TimeoutError:
-                cause = "the request is stored, not yet applied: the planner or the negotiator is down or behind"
-                raise Refused(Code.PENDING, cause, "it takes effect once they are back") from None
-        assert receipt.verdict
-        return receipt.verdict
+        for seconds in (_VERDICT_SECONDS, _TAKEOVER_SECONDS):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    while receipt.verdict is None:
+                        await self._judged.setdefault((origin.user, origin.key), asyncio.Event()).wait()
+            if receipt.verdict:
+                return receipt.verdict
+            # If both are at work, it is only late, and the client should ask again.
+            if all(await asyncio.gather(*(is_active(self._bus, name, 0.5) for name in ("planner", "negotiator")))):
+                raise Refused(Code.UNAVAILABLE, "the request is stored, not yet applied: the cluster is behind")
+        cause = "the request is stored, not yet applied: the planner or the negotiator is down"
+        raise Refused(Code.PENDING, cause, "it takes effect once they are back")
 
     async def commit(self) -> None:
         """A batch is whatever gathered while the last append was in flight."""
@@ -85,13 +94,13 @@ class Recorder:
     def _next_batch(self) -> list[Command]:
         commands: list[Command] = []
         last, size = self.ledger.last_id, 0
-        adding: Counter[str] = Counter()
+        adding, full = Counter[str](), self._disk.refusal()
         while self._queue and last - self.ledger.last_id < _BATCH_JOBS and size < limits.MIB:
             command = self._queue.popleft()
             if (command.origin.user, command.origin.key) not in self._stored:
                 continue  # Another router stored it.
             if isinstance(command, Submitted):
-                if refused := self._over_cap(command, adding):
+                if refused := full or self._over_cap(command, adding):
                     self._stored.pop((command.origin.user, command.origin.key)).set_result(refused)
                     continue
                 command = replace(command, first=last + 1)

@@ -7,12 +7,18 @@ import msgspec
 
 from batchbus.bus import Bus, JetStreamError
 from batchbus.catalog import Catalog
-from batchbus.streams import create_stream, persistently
+from batchbus.formats import FORMAT, check_format
+from batchbus.jetstream import create_stream, persistently
 from batchbus.subjects import BUCKET, CATALOG_KEY
 
 STREAM = f"KV_{BUCKET}"
 SUBJECT = f"$KV.{BUCKET}.{CATALOG_KEY}"
 _NO_MESSAGE = 10037
+
+
+class _Value(msgspec.Struct):
+    format: int
+    catalog: msgspec.Raw
 
 
 async def create_bucket(bus: Bus) -> None:
@@ -28,7 +34,9 @@ async def write_catalog(bus: Bus, catalog: Catalog) -> None:
         stored, revision = await _read(bus)
         if stored is None or stored.version < catalog.version:
             fence = {"Nats-Expected-Last-Subject-Sequence": str(revision)}
-            await bus.jetstream(SUBJECT, msgspec.json.encode(catalog), fence)
+            await bus.jetstream(
+                SUBJECT, msgspec.json.encode(_Value(FORMAT, msgspec.Raw(msgspec.json.encode(catalog)))), fence
+            )
 
     await persistently(write)
 
@@ -49,4 +57,6 @@ async def _read(bus: Bus) -> tuple[Catalog | None, int]:
         if error.code == _NO_MESSAGE:
             return None, 0
         raise
-    return msgspec.json.decode(base64.b64decode(answer["message"]["data"]), type=Catalog), answer["message"]["seq"]
+    value = msgspec.json.decode(base64.b64decode(answer["message"]["data"]), type=_Value)
+    check_format("the catalog", value.format)
+    return msgspec.json.decode(value.catalog, type=Catalog), answer["message"]["seq"]

@@ -6,6 +6,7 @@ import logging
 import re
 import secrets
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -22,6 +23,7 @@ from batchbus.refusal import Code, Refused
 
 log = structlog.get_logger()
 Message = Msg
+_JETSTREAM_SECONDS = 3
 # The way nats-py starts TLS makes asyncio warn of this, harmlessly, whenever a connection ends.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
 # Its own patterns take a form feed in a reply subject for a separator, which the server does not, and lose their place.
@@ -83,13 +85,18 @@ class Bus:
         await self.subscribe(f"{self.credential.inbox}.{self._name}.*", self._on_reply)
 
     async def connect_within(self, seconds: float) -> None:
+        """It gives up at once if the credential is refused."""
+        connecting, deadline = asyncio.create_task(self.connect()), time.monotonic() + seconds
         try:
-            async with asyncio.timeout(seconds):
-                await self.connect()
-        except (TimeoutError, ConnectionError) as error:
-            await self.close()
-            servers = ", ".join(self.credential.servers)
-            raise Refused(Code.UNAVAILABLE, f"cannot connect to {servers}: {self.last_error or error}") from None
+            while not (connecting.done() or self.turned_away or time.monotonic() > deadline):
+                await asyncio.wait([connecting], timeout=0.05)
+            if connecting.done() and not connecting.exception():
+                return
+        finally:
+            connecting.cancel()
+        await self.close()
+        cause = self.last_error or "no answer came"
+        raise Refused(Code.UNAVAILABLE, f"cannot connect to {', '.join(self.credential.servers)}: {cause}")
 
     async def _connect(self) -> None:
         await self._client.connect(
@@ -99,7 +106,7 @@ class Bus:
             tls=ssl.create_default_context(cadata=self.credential.ca),
             max_reconnect_attempts=-1,
             reconnect_time_wait=0.25,  # type: ignore[arg-type]
-            ping_interval=5,
+            ping_interval=2,
             max_outstanding_pings=3,
             error_cb=self._on_error,
             disconnected_cb=self._on_disconnect,
@@ -120,6 +127,10 @@ class Bus:
     @property
     def connected(self) -> bool:
         return self._client.is_connected
+
+    @property
+    def turned_away(self) -> bool:
+        return "authorization violation" in self.last_error.lower()
 
     @property
     def server_id(self) -> str:
@@ -169,7 +180,7 @@ class Bus:
         return bytes(message.data)
 
     async def jetstream(self, subject: str, data: bytes = b"", headers: dict[str, str] | None = None) -> Any:
-        answer = msgspec.json.decode(await self.request(subject, data, 5, headers))
+        answer = msgspec.json.decode(await self.request(subject, data, _JETSTREAM_SECONDS, headers))
         if error := answer.get("error"):
             raise JetStreamError(error.get("err_code", 0), error.get("description", ""))
         return answer

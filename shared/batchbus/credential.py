@@ -7,7 +7,7 @@ import msgspec
 
 from batchbus.refusal import Code, Refused
 
-Kind = Literal["user", "node", "gate", "router", "planner", "negotiator", "aggregator", "admin"]
+Kind = Literal["user", "node", "gate", "router", "planner", "negotiator", "aggregator", "admin", "backup"]
 
 
 class Credential(msgspec.Struct, frozen=True, omit_defaults=True):

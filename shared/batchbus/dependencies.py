@@ -46,6 +46,9 @@ class Dependencies:
         job.unmet = set(job.spec.depend) or None
         for dependency in job.spec.depend:
             self._review(job, dependency)
+        self.await_unmet(job)
+
+    def await_unmet(self, job: Job) -> None:
         for dependency in job.unmet or ():
             if dependency.job in self._jobs:
                 self._dependents.setdefault(dependency.job, set()).add(job)

@@ -1,7 +1,10 @@
 """Logging: JSON lines, or a readable form on a terminal."""
 
 import logging
+import os
 import sys
+from contextlib import suppress
+from typing import BinaryIO, cast
 
 import msgspec
 import structlog
@@ -10,6 +13,17 @@ import structlog
 class _FromLibraries(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         structlog.get_logger().log(record.levelno, record.getMessage(), logger=record.name, exc_info=record.exc_info)
+
+
+class _Stderr:
+    """A full disk costs the line, and must not stop the service."""
+
+    def write(self, line: bytes) -> None:
+        with suppress(OSError):
+            os.write(2, line)
+
+    def flush(self) -> None:
+        pass
 
 
 def configure(service: str) -> None:
@@ -29,7 +43,7 @@ def configure(service: str) -> None:
     else:
         encode = msgspec.json.Encoder(enc_hook=str).encode
         processors += [structlog.processors.format_exc_info, lambda _, __, event: encode(event)]
-        factory = structlog.BytesLoggerFactory(sys.stderr.buffer)
+        factory = structlog.BytesLoggerFactory(cast(BinaryIO, _Stderr()))
     structlog.configure(
         processors,
         wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from batchbus.events import NodeUp
 from batchbus.jobs import Job, JobKey
 from batchbus.refusal import Code, Refused
 from batchbus.request import LAYOUT
@@ -45,6 +46,10 @@ class Node(Struct, eq=False):
 
     def used(self, name: str) -> int:
         return self.capacity.get(name, 0) - self.free.get(name, 0)
+
+
+def as_told(node: Node) -> NodeUp:
+    return NodeUp(node.name, node.incarnation, node.declared, node.resources, node.fault, node.health, node.cgroups)
 
 
 class Nodes(dict[str, Node]):

@@ -41,7 +41,7 @@ class Launch(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Orders(Struct, frozen=True):
-    """A keeper ignores orders for another incarnation, and those older than any that let it forget a result."""
+    """A keeper ignores orders for another incarnation, and those older than any that it has had."""
 
     incarnation: str
     position: int  # In DECIDED.

@@ -40,6 +40,7 @@ class Code(StrEnum):
     WRONG_STATE = "wrong_state"
     KEY_REUSED = "key_reused"
     STALE = "stale"
+    DISK_FULL = "disk_full"
     PENDING = "pending"
     UNAVAILABLE = "unavailable"
     INTERNAL = "internal"

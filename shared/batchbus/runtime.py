@@ -13,8 +13,9 @@ import uvloop
 from batchbus import folder, logs, subjects
 from batchbus.bus import Bus, Message, NoReply
 from batchbus.credential import Credential
+from batchbus.formats import BrokenStore
 from batchbus.refusal import Code, Refused
-from batchbus.streams import BrokenStream
+from batchbus.streams import FellBehind
 from batchbus.vitals import Vitals
 
 log = structlog.get_logger()
@@ -43,14 +44,22 @@ async def _run(service: str, serve: Serve, credential: str) -> int:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     status = 1
     try:
-        await first_of(stop.wait(), _connected(serve, Bus(_credential(service, credential))))
+        await first_of(stop.wait(), _again_and_again(serve, _credential(service, credential)))
         status = 0
-    except* (Refused, BrokenStream, ConnectionError) as errors:
+    except* (Refused, BrokenStore, OSError) as errors:
         log.error("cannot go on", error=str(leaf(errors)))
     except* Exception:
         log.exception("crashed")
     log.info("stopped")
     return status
+
+
+async def _again_and_again(serve: Serve, credential: Credential) -> None:
+    while True:
+        try:
+            await _connected(serve, Bus(credential))
+        except* FellBehind:
+            log.warning("the streams were trimmed while this service was away; starting again from a snapshot")
 
 
 async def _connected(serve: Serve, bus: Bus) -> None:

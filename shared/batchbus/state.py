@@ -142,8 +142,8 @@ class State:
         return self._usable_capacity
 
     def jobs_in(self, event: events.Submitted) -> Iterator[Job]:
-        requests = [self._shared(request) for request in event.bundle.requests]
-        blobs = [self._blobs.setdefault(data, Blob(data)) for data in event.bundle.blobs]
+        requests = [self.shared_request(request) for request in event.bundle.requests]
+        blobs = list(map(self.shared_blob, event.bundle.blobs))
         origin = event.origin
         for number, entry in enumerate(event.bundle.entries, event.first):
             spec = entry.spec
@@ -155,8 +155,11 @@ class State:
                 job.members = Members(spec.array.indices(), spec.array.indices())
             yield job
 
-    def _shared(self, request: Request) -> Request:
+    def shared_request(self, request: Request) -> Request:
         return self._requests.setdefault(msgspec.msgpack.encode(request), request)
+
+    def shared_blob(self, data: bytes) -> Blob:
+        return self._blobs.setdefault(data, Blob(data))
 
     def _touch(self, job: Job) -> None:
         job.revision += 1
@@ -252,14 +255,14 @@ class State:
         job = self.running.get((event.job, event.index)) or self.jobs[event.job]
         if run := job.run:
             # Its walltime is on timelines, and its queue decides which quotas and which reservation it counts in.
-            self._occupy(job, run, -1)
+            self.occupy(job, run, -1)
             if event.request.walltime != job.request.walltime:
                 run.walltime = event.request.walltime
-            job.spec, job.request, run.version = event.spec, self._shared(event.request), run.version + 1
-            self._occupy(job, run, 1)
+            job.spec, job.request, run.version = event.spec, self.shared_request(event.request), run.version + 1
+            self.occupy(job, run, 1)
         else:
             self.dependencies.unlink(job)
-            job.spec, job.request = event.spec, self._shared(event.request)
+            job.spec, job.request = event.spec, self.shared_request(event.request)
             self.dependencies.link(job)
         self._touch(job)
 
@@ -279,7 +282,7 @@ class State:
         job.attempts += 1
         job.run = Run(event.slots, self.time, event.walltime, self.usage(job.request, event.slots))
         self.shares.started(job, self.time)
-        self._occupy(job, job.run, 1)
+        self.occupy(job, job.run, 1)
         self._touch(job)
         if members is None or first:
             self._tell_dependents(event.job)
@@ -301,7 +304,7 @@ class State:
     def _requeued(self, event: events.Requeued) -> None:
         job = self.running[event.job, event.index]
         assert job.run
-        self._occupy(job, job.run, -1)
+        self.occupy(job, job.run, -1)
         job.run, job.rerun, job.mishaps = None, job.rerun or event.ran, job.mishaps + bool(event.why)
         self.shares.users[job.origin.user].waiting += 1
         whole = self.jobs[event.job]
@@ -316,7 +319,7 @@ class State:
         members = whole.members
         job = members.running.pop(event.index) if members else whole
         if job.run:
-            self._occupy(job, job.run, -1)
+            self.occupy(job, job.run, -1)
             self.shares.ran(job, self.time - job.run.started)
         else:
             self.shares.users[job.origin.user].waiting -= 1
@@ -359,7 +362,7 @@ class State:
             self._tell_dependents(job.id)
         self._touch(job)
 
-    def _occupy(self, job: Job, run: Run, sign: int) -> None:
+    def occupy(self, job: Job, run: Run, sign: int) -> None:
         """Usage changes here and nowhere else, so it always equals the sum over the running jobs."""
         key, request = job.key, job.request
         for slot in run.slots:

@@ -5,27 +5,23 @@ import heapq
 import itertools
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 import msgspec
-import structlog
 from msgspec import Struct
 
 from batchbus import subjects
-from batchbus.bus import Bus, JetStreamError, Message, NoReply, status_of
+from batchbus.bus import Bus, JetStreamError, Message, NoReply
+from batchbus.formats import FORMAT, BrokenStore, check_head
+from batchbus.jetstream import consume, persistently, stream_info
 
-log = structlog.get_logger()
 E = TypeVar("E")
-T = TypeVar("T")
 
-FORMAT = 1
 _WRONG_SEQUENCE = (10071, 10164)
-_STREAM_NOT_FOUND = 10059
-_RETRY_SECONDS = 0.1
-_PULL_SECONDS = 4
-_PULL_MESSAGES = 512
-_PULL = msgspec.json.encode({"batch": _PULL_MESSAGES, "max_bytes": 24 << 20, "expires": _PULL_SECONDS * 10**9})
+# A replica that has just taken the lead may briefly report less than another has delivered.
+_SHORTFALL_SECONDS = 20
 
 
 class Batch(Struct, Generic[E], omit_defaults=True):
@@ -47,38 +43,19 @@ class _Frame(Struct, array_like=True):
     data: bytes
 
 
-class BrokenStream(Exception):
-    """The stream cannot be trusted, so its reader must stop."""
+class FellBehind(Exception):
+    """What the reader needs next has been trimmed away. It must start again from a snapshot."""
 
 
-async def persistently(call: Callable[[], Awaitable[T]]) -> T:
-    """Repeats a JetStream call until it succeeds."""
-    logged = None
-    while True:
-        try:
-            return await call()
-        except NoReply:
-            pass
-        except JetStreamError as error:
-            if error.code not in (logged, _STREAM_NOT_FOUND):
-                log.error("JetStream refuses a request; trying again", error=str(error))
-            logged = error.code
-        await asyncio.sleep(_RETRY_SECONDS)
-
-
-async def create_stream(bus: Bus, name: str, **config: object) -> None:
-    """Creates the stream, unless it exists. An administrator's own settings for it are left alone."""
-
-    async def create() -> None:
-        try:
-            await bus.jetstream(f"$JS.API.STREAM.INFO.{name}")
-        except JetStreamError as error:
-            if error.code != _STREAM_NOT_FOUND:
-                raise
-            body = {"name": name, "subjects": [subjects.stream(name)], "storage": "file", "deny_delete": True} | config
-            await bus.jetstream(f"$JS.API.STREAM.CREATE.{name}", msgspec.json.encode(body))
-
-    await persistently(create)
+async def store_at(bus: Bus, name: str, sequence: int, data: bytes) -> bool:
+    """False if that place is taken. The fence lets only one message in, however often this one is sent."""
+    try:
+        await bus.jetstream(subjects.stream(name), data, {"Nats-Expected-Last-Sequence": str(sequence - 1)})
+    except JetStreamError as error:
+        if error.code not in _WRONG_SEQUENCE:
+            raise
+        return False
+    return True
 
 
 class Stream(Generic[E]):
@@ -100,6 +77,7 @@ class Stream(Generic[E]):
         self._looking = asyncio.Lock()
         self._looks = 0
         self._last = 0
+        self._short_since = 0.0
 
     async def follow(self) -> None:
         while True:
@@ -140,82 +118,55 @@ class Stream(Generic[E]):
             self._writing = None
 
     async def _store(self, frame: _Frame, sequence: int) -> None:
-        """Returns once some frame holds `sequence`. The fence lets only one in, however often this one is sent."""
-        payload, fence = msgspec.msgpack.encode(frame), {"Nats-Expected-Last-Sequence": str(sequence - 1)}
+        """Returns once some frame holds `sequence`."""
+        payload = msgspec.msgpack.encode(frame)
 
         async def send() -> None:
             while self.position < sequence:
-                try:
-                    await self._bus.jetstream(subjects.stream(self.name), payload, fence)
-                except JetStreamError as error:
-                    if error.code not in _WRONG_SEQUENCE:
-                        raise
-                    await self.catch_up()
-                else:
+                if await store_at(self._bus, self.name, sequence, payload):
                     if self.position < sequence:
                         self._accept(frame)
+                else:
+                    # With replicas, a refusal may only mean that another write was in flight, which may yet fail.
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(0.2):
+                            await self.reach(sequence)
 
         await persistently(send)
 
     async def end(self) -> int:
-        return int((await self._bus.jetstream(f"$JS.API.STREAM.INFO.{self.name}"))["state"]["last_seq"])
+        return (await stream_info(self._bus, self.name)).state.last_seq
 
     async def _look_up(self) -> None:
-        known = self.position
-        self._last = await self.end()
-        if self._last < known:
-            raise BrokenStream(f"stream {self.name} ends at {self._last}, yet {known} was read: its store lost data")
+        known, extent = self.position, (await stream_info(self._bus, self.name)).state
+        if extent.first_seq > self.position + 1:
+            raise FellBehind(self.name)
+        if extent.last_seq < known:
+            self._short_since = self._short_since or time.monotonic()
+            if time.monotonic() - self._short_since < _SHORTFALL_SECONDS:
+                raise NoReply
+            raise BrokenStore(f"stream {self.name} ends at {extent.last_seq}, yet {known} was read: it has lost data")
+        self._last, self._short_since = extent.last_seq, 0.0
 
     async def _consume(self) -> None:
-        """Reads through one throwaway consumer, until anything is in doubt."""
-        inbox: asyncio.Queue[Message | None] = asyncio.Queue()
-        name, subject = secrets.token_hex(8), self._bus.new_inbox()
-        config = {
-            "name": name,
-            "deliver_policy": "by_start_sequence",
-            "opt_start_seq": self.position + 1,
-            "ack_policy": "none",
-            "mem_storage": True,
-            "num_replicas": 1,
-            "inactive_threshold": 30 * 10**9,
-        }
         await self._look_up()
-        body = msgspec.json.encode({"stream_name": self.name, "config": config})
-        await self._bus.jetstream(f"$JS.API.CONSUMER.CREATE.{self.name}.{name}", body)
-        unsubscribe = await self._bus.subscribe(subject, inbox.put_nowait)
-        self._bus.on_reconnect.append(interrupt := lambda: inbox.put_nowait(None))
-        delivered = itertools.count(1)
         try:
-            while await self._bus.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.name}.{name}", _PULL, subject):
-                for _ in range(_PULL_MESSAGES):
-                    async with asyncio.timeout(_PULL_SECONDS + 2):
-                        message = await inbox.get()
-                    if message is None or status_of(message) not in ("", "408", "409"):
-                        raise NoReply
-                    if status_of(message):
-                        break
-                    sequence = message.metadata.sequence
-                    if sequence.consumer != next(delivered):
-                        raise NoReply
-                    self._read(sequence.stream, message.data)
-        except TimeoutError:
-            pass
-        finally:
-            self._bus.on_reconnect.remove(interrupt)
-            await unsubscribe()
+            await consume(self._bus, self.name, self.position + 1, self._read)
+        except BrokenStore:
+            await persistently(self._look_up)  # A hole may be the work of a trim.
+            raise
 
-    def _read(self, sequence: int, data: bytes) -> None:
+    def _read(self, sequence: int, message: Message) -> None:
         if sequence > self.position + 1:
-            raise BrokenStream(f"stream {self.name} has a hole: {sequence} follows {self.position}")
+            raise BrokenStore(f"stream {self.name} has a hole: {sequence} follows {self.position}")
         if sequence > self.position:
             try:
-                self._accept(self._frames.decode(data))
+                check_head(f"stream {self.name}", message.data)
+                self._accept(self._frames.decode(message.data))
             except msgspec.DecodeError as error:
-                raise BrokenStream(f"message {sequence} of stream {self.name} is damaged: {error}") from None
+                raise BrokenStore(f"message {sequence} of stream {self.name} is damaged: {error}") from None
 
     def _accept(self, frame: _Frame) -> None:
-        if frame.format > FORMAT:
-            raise BrokenStream(f"stream {self.name} has format {frame.format}, and this batchbus reads {FORMAT}")
         self.position += 1
         own = self._writing[1] if self._writing and self._writing[0] == frame.batch else None
         if own:

@@ -3,6 +3,7 @@
 from urllib.parse import quote, unquote
 
 ADMITTED, PLANNED, DECIDED = "ADMITTED", "PLANNED", "DECIDED"
+SNAPSHOTS, HISTORY, RESTORING = "SNAPSHOTS", "HISTORY", "RESTORING"
 BUCKET = "CATALOG"
 CATALOG_KEY = "site"
 ROLL_CALL = "batchbus.rollcall"

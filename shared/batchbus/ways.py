@@ -23,7 +23,7 @@ class ByBus:
         await self._bus.close()
 
     async def ask(self, verb: str, data: bytes, seconds: float) -> bytes:
-        if "authorization violation" in self._bus.last_error.lower():
+        if self._bus.turned_away:
             raise Refused(Code.NOT_ALLOWED, f"the credential {self._bus.credential.user} has been revoked")
         return await self._bus.request(f"{self._bus.credential.requests}.{verb}", data, seconds)
 

@@ -27,7 +27,7 @@ def simulated_cluster(folder, count, site=""):
     """Its one real node has no cpus."""
     with Cluster(folder, site, ["real:ncpus=0:mem=0"]) as cluster:
         credential = msgspec.structs.replace(cluster.credential("node-real"), user="many", password=secrets.token_hex())
-        config = json.loads((path := cluster.folder / "nats.conf").read_text())
+        config = json.loads((path := cluster.folder / "nats/nats.conf").read_text())
         config["accounts"]["BATCHBUS"]["users"].append({"user": credential.user, "password": credential.password})
         path.write_text(json.dumps(config))
         (cluster.folder / "many.json").write_bytes(msgspec.json.encode(credential))

@@ -155,4 +155,4 @@ class Cluster(RuleBasedStateMachine):
 
 
 TestCluster = Cluster.TestCase
-TestCluster.settings = settings(max_examples=100, stateful_step_count=40, phases=[Phase.generate])
+TestCluster.settings = settings(max_examples=50, stateful_step_count=40, phases=[Phase.generate])

@@ -7,7 +7,6 @@ import re
 import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager
 
 import pytest
 import pytest_asyncio
@@ -15,32 +14,25 @@ from msgspec.structs import replace
 
 from batchbus import JobRequest, Refused, limits, subjects
 from batchbus.bucket import read_catalog
-from batchbus.bus import Bus
 from batchbus.folder import SocketAddress
-from batchbus.streams import Batch, BrokenStream, Stream, create_stream
+from batchbus.formats import BrokenStore
+from batchbus.jetstream import create_stream
+from batchbus.streams import Batch, Stream
 from batchbus_cli.launcher.server_binary import find_server
-from tests.cluster import ME, ROOT, until
-
-
-@asynccontextmanager
-async def connected(credential):
-    bus = Bus(credential, quiet=True)
-    await bus.connect()
-    try:
-        yield bus
-    finally:
-        await bus.close()
+from tests.cluster import ME, ROOT, connected, until
 
 
 @pytest_asyncio.fixture
 async def bare(cluster, tmp_path):
     """A server of its own with no permissions and tiny messages, and a stream on it."""
-    config = json.loads((cluster.folder / "nats.conf").read_text())
+    config = json.loads((cluster.folder / "nats/nats.conf").read_text())
     config |= {"port": -1, "ports_file_dir": str(tmp_path), "max_payload": 4096}
     del config["accounts"], config["system_account"]
     config["jetstream"]["store_dir"] = str(tmp_path)
     (tmp_path / "nats.conf").write_text(json.dumps(config))
-    with subprocess.Popen([find_server(), "-c", tmp_path / "nats.conf"], stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen(
+        [find_server(), "-c", tmp_path / "nats.conf"], cwd=cluster.folder / "nats", stderr=subprocess.DEVNULL
+    ) as server:
         try:
             ports = json.loads(until(lambda: "".join(path.read_text() for path in tmp_path.glob("*.ports"))))
             async with connected(replace(cluster.credential("router"), servers=ports["nats"])) as bus:
@@ -89,7 +81,7 @@ async def test_a_hole_stops_the_reader(bare):
     for name in "abc":
         await writer.append(Batch(0, [name]))
     await bare.jetstream("$JS.API.STREAM.MSG.DELETE.S", b'{"seq": 2}')
-    with pytest.raises(BrokenStream, match="has a hole: 3 follows 1"):
+    with pytest.raises(BrokenStore, match="has a hole: 3 follows 1"):
         await Stream(bare, "S", str, lambda batch: None).follow()
 
 
@@ -109,7 +101,7 @@ async def test_the_catalog_is_in_the_bucket(cluster):
 
 
 def test_the_server_syncs_every_write_listens_on_loopback_and_demands_tls(cluster):
-    assert json.loads((cluster.folder / "nats.conf").read_text())["jetstream"]["sync_interval"] == "always"
+    assert json.loads((cluster.folder / "nats/nats.conf").read_text())["jetstream"]["sync_interval"] == "always"
     (listening,) = [c.laddr for c in cluster.process("nats-server").net_connections() if c.status == "LISTEN"]
     assert listening.ip == "127.0.0.1"
     with socket.create_connection(listening) as connection:
@@ -117,7 +109,7 @@ def test_the_server_syncs_every_write_listens_on_loopback_and_demands_tls(cluste
     assert info["tls_required"] and info["auth_required"]
     secrets = [
         cluster.folder,
-        cluster.folder / "nats.conf",
+        cluster.folder / "nats/nats.conf",
         cluster.folder / "gate.sock",
         *cluster.folder.glob("credentials/router*"),
     ]

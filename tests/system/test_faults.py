@@ -69,7 +69,7 @@ def test_a_job_is_taken_and_shown_while_a_service_is_stopped_and_runs_once_it_is
 def test_a_delete_that_cannot_be_applied_yet_says_so_and_is_applied_later(own_cluster):
     job_id = own_cluster.qsub("-h")
     own_cluster.stop_service("planner")
-    assert "stored, not yet applied" in own_cluster.run("qdel", job_id, status=1).stderr
+    assert "negotiator is down" in own_cluster.run("qdel", job_id, status=1).stderr
     own_cluster.serve("planner")
     assert own_cluster.finished(job_id)["substate"] == 91
 

@@ -141,7 +141,7 @@ def test_secrets_are_in_private_files_and_nowhere_else(lab, people):
     holding = [
         path for path in files if any(word.encode() in path.read_bytes() for word in [*passwords, "PRIVATE KEY"])
     ]
-    assert {path.relative_to(lab.folder).parts[0] for path in holding} == {"credentials", "nats.conf", "tls"}
+    assert {path.relative_to(lab.folder).parts[0] for path in holding} == {"credentials", "nats", "tls"}
     assert {stat.S_IMODE(path.stat().st_mode) for path in holding} == {0o600}
     shown = [(people.alice.home / "env").read_text(), lab.run("batchbus", "credentials", "list", "--json").stdout]
     shown += [str((process.cmdline(), process.environ())) for process in (*lab.children(), *lab.keepers())]

@@ -1,4 +1,4 @@
-"""batchbus credentials"""
+"""batchbus init and batchbus credentials"""
 
 from __future__ import annotations
 
@@ -20,6 +20,29 @@ if TYPE_CHECKING:
 _KINDS = ("user", "node", "gate", "router", "planner", "negotiator", "aggregator")
 
 
+@click.command()
+@click.option("--server", "servers", multiple=True, required=True, metavar="HOST[:PORT]", help="One, or three or more.")
+@json_option
+def init(servers: tuple[str, ...], as_json: bool) -> None:
+    """Make the certificates, credentials and NATS configuration of a shared cluster whose parts you start yourself.
+
+    They go in $BATCHBUS_DIR. A second run keeps every secret that is there.
+    """
+    from batchbus_cli.access.home import Home, Layout, parse_address
+
+    addresses = dict.fromkeys(map(parse_address, servers))
+    hosts, ports = [host for host, _ in addresses], {port for _, port in addresses}
+    if len(hosts) == 2 or len(ports) > 1:
+        raise Refused(Code.BAD_VALUE, "give one server, or three or more with the same port: two cannot outvote a loss")
+    home = Home()
+    home.create()
+    if (last := home.layout()) and last.launched:
+        raise Refused(Code.WRONG_STATE, f"{home.path} is the folder of a batchbus up", "set BATCHBUS_DIR to a new one")
+    home.lay_out(Layout(hosts, ports.pop()))
+    found = {"nats": str(home.nats), "credentials": str(home.path / "credentials")}
+    report(as_json, found, f"for each NATS server: {found['nats']}\nfor each service: {found['credentials']}")
+
+
 @click.group()
 def credentials() -> None:
     """Give remote clients, nodes and services a way in. Run it as the owner of the cluster's folder."""
@@ -30,9 +53,10 @@ def credentials() -> None:
 @click.argument("name")
 @click.option("--label", default="", help="Tells several of one user's apart, such as laptop.")
 @click.option("--managers", is_flag=True, help="For a gate: let managers, root included, act as such through it.")
+@click.option("--offline", is_flag=True, help="The NATS servers are not running yet.")
 @click.option("--out", metavar="FILE", help="Also write a copy here, to carry to its host.")
 @json_option
-def issue(kind: Kind, name: str, label: str, managers: bool, out: str | None, as_json: bool) -> None:
+def issue(kind: Kind, name: str, label: str, managers: bool, offline: bool, out: str | None, as_json: bool) -> None:
     """Make a credential for the user, node, gate or service NAME, and print its file's path. It works at once."""
     from batchbus_cli.access.home import Home, as_text, write_private
 
@@ -53,7 +77,8 @@ def issue(kind: Kind, name: str, label: str, managers: bool, out: str | None, as
         if out:
             write_private(Path(out), as_text(new))
         known[new.user] = new
-    _put_in_force(known["admin"], "issued")
+    if not offline:
+        _put_in_force(known["admin"], new, wanted=True)
     if new.servers[0].startswith("tls://127."):
         note("the cluster listens on loopback alone; for other hosts, start it with: batchbus up --listen HOST")
     path = out or folder.credential_file(new.user)
@@ -71,10 +96,10 @@ def revoke(name: str, as_json: bool) -> None:
         if name not in known:
             fix = did_you_mean(name, known) or did_you_mean(f"user-{name}", known) or "see batchbus credentials list"
             raise Refused(Code.BAD_VALUE, f"there is no credential {quoted(name)}", fix)
-        if name == "admin":
-            raise Refused(Code.NOT_ALLOWED, "admin is what puts changes in force, and cannot be revoked")
+        if name in ("admin", "backup"):
+            raise Refused(Code.NOT_ALLOWED, f"{name} never leaves this folder, and cannot be revoked")
         revoked = known.pop(name)
-    _put_in_force(known["admin"], "revoked")
+    _put_in_force(known["admin"], revoked, wanted=False)
     if revoked.kind != "user":
         note(
             "what used it stays cut off until it is restarted with a new one; batchbus up renews its own when restarted"
@@ -103,8 +128,12 @@ def _shown(credential: Credential) -> dict[str, object]:
     }
 
 
-def _put_in_force(admin: Credential, deed: str) -> None:
+def _put_in_force(admin: Credential, changed: Credential, wanted: bool) -> None:
     from batchbus_cli.access.reloading import reload_servers
 
-    for server in reload_servers(admin):
-        note(f"{server} did not answer; there the credential is {deed} once that server starts or gets SIGHUP")
+    verdicts = reload_servers(admin, changed)
+    for server in (server for server, admitted in verdicts.items() if admitted is None):
+        note(f"{server} did not answer; the change takes effect there when it starts or gets SIGHUP")
+    if stale := [server for server, admitted in verdicts.items() if admitted == (not wanted)]:
+        fix = f"copy {folder.cluster_folder()}/nats/nats.conf there, and send the server SIGHUP"
+        raise Refused(Code.PENDING, f"{changed.user} is changed here, but not yet at {', '.join(stale)}", fix)

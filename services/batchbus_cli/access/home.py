@@ -3,11 +3,13 @@
 import fcntl
 import json
 import os
+import re
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
@@ -15,18 +17,29 @@ from msgspec.structs import replace
 
 from batchbus import folder, limits
 from batchbus.credential import Credential, Kind
-from batchbus.refusal import Code, Refused
+from batchbus.refusal import Code, Refused, quoted
 from batchbus_cli.access.certificate import as_address, new_authority, new_certificate
 from batchbus_cli.access.rights import addresses, permissions
 
 CORE: tuple[Kind, ...] = ("router", "planner", "negotiator", "aggregator")
+_RUNNER = Path(__file__).with_name("run-nats.sh")
 
 
 class Layout(Struct):
     hosts: list[str]  # Of the NATS servers, as clients name them.
     port: int
     owner: str = ""  # Of a private cluster.
+    launched: bool = False  # Its one server is that of batchbus up, with its store in this folder.
     web_port: int = 0  # Kept, so that links to the page outlive a restart.
+
+
+def parse_address(text: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{text}")
+        if parts.hostname and re.fullmatch(r"[\w.:-]+", parts.hostname, re.ASCII) and parts.hostname.strip("0.:"):
+            return parts.hostname, parts.port or 4222
+    fix = "give the name or address that other hosts reach it by, like head1 or 10.0.0.1:4222"
+    raise Refused(Code.BAD_VALUE, f"a server cannot be at {quoted(text)}", fix)
 
 
 def write_private(path: Path, text: str) -> None:
@@ -46,7 +59,7 @@ def credential_name(kind: Kind, name: str, label: str = "") -> str:
 class Home:
     def __init__(self) -> None:
         self.path = Path(folder.cluster_folder())
-        self.server_config = self.path / "nats.conf"
+        self.nats = self.path / "nats"  # All that a NATS server needs, to be copied to its host.
         self._layout = self.path / "cluster.json"
 
     def create(self) -> None:
@@ -55,8 +68,11 @@ class Home:
         if facts.st_uid != os.getuid() or facts.st_mode & 0o002:
             cause = f"{self.path} belongs to another user, or all can write in it, so it cannot hold secrets"
             raise Refused(Code.NOT_ALLOWED, cause, "set BATCHBUS_DIR to a folder of your own")
-        for part in ("credentials", "tls", "logs", "store", "nodes"):
+        for part in ("credentials", "tls", "nats", "logs", "nodes"):
             (self.path / part).mkdir(0o700, exist_ok=True)
+
+    def take_launcher_lock(self) -> bool:
+        return folder.take_lock(str(self.path / "launcher.lock"))
 
     def layout(self) -> Layout | None:
         return msgspec.json.decode(self._layout.read_bytes(), type=Layout) if self._layout.exists() else None
@@ -82,13 +98,15 @@ class Home:
             write_private(tls / "ca.pem", certificate)
         if old is None or old.hosts != layout.hosts:
             certificate, key = new_certificate(layout.hosts, (tls / "ca-key.pem").read_text())
-            write_private(tls / "key.pem", key)
-            write_private(tls / "certificate.pem", certificate)
+            write_private(self.nats / "key.pem", key)
+            write_private(self.nats / "certificate.pem", certificate)
+            write_private(self.nats / "ca.pem", (tls / "ca.pem").read_text())
+        write_private(self.nats / _RUNNER.name, _RUNNER.read_text())
         write_private(self._layout, msgspec.json.encode(layout).decode())
         with self.changing() as credentials:
             for name, credential in credentials.items():
                 credentials[name] = replace(credential, servers=_urls(layout), owner=layout.owner)
-            for kind in (*CORE, "admin", "gate"):
+            for kind in (*CORE, "admin", "backup", "gate"):
                 credentials.setdefault(kind, self.new_credential(kind, managers=kind == "gate"))
 
     def new_credential(self, kind: Kind, name: str = "", label: str = "", managers: bool = False) -> Credential:
@@ -126,20 +144,27 @@ class Home:
             ]
             for admin in (False, True)
         }
-        host, tls = layout.hosts[0], self.path / "tls"
+        host, tls = layout.hosts[0], {"cert_file": "certificate.pem", "key_file": "key.pem", "timeout": 10}
         config = {
             # A host's own name often stands for loopback on that host.
-            "host": host if as_address(host) else "0.0.0.0",
+            "host": host if as_address(host) and len(layout.hosts) == 1 else "0.0.0.0",
             "port": layout.port,
             "max_payload": limits.PAYLOAD_BYTES,
             "max_subscriptions": 1000,
-            "tls": {"cert_file": str(tls / "certificate.pem"), "key_file": str(tls / "key.pem"), "timeout": 10},
-            "jetstream": {"store_dir": str(self.path / "store"), "sync_interval": "always"},
+            "ping_interval": "5s",  # A replica that hangs gets its share of the requests until it is dropped.
+            "ping_max": 3,
+            "tls": tls,
+            "jetstream": {"sync_interval": "always"},
             "authorization": {"timeout": 10},
             "accounts": {"BATCHBUS": {"jetstream": "enabled", "users": users[False]}, "SYS": {"users": users[True]}},
             "system_account": "SYS",
         }
-        write_private(self.server_config, json.dumps(config, indent=2, ensure_ascii=False) + "\n")
+        if len(layout.hosts) > 1:
+            # Servers know each other by the certificate, which no client has.
+            routes = [url.replace("tls:", "nats:") for url in _urls(replace(layout, port=layout.port + 2000))]
+            cluster = {"name": "batchbus", "port": layout.port + 2000, "routes": routes, "no_advertise": True}
+            config["cluster"] = cluster | {"tls": tls | {"ca_file": "ca.pem"}}
+        write_private(self.nats / "nats.conf", json.dumps(config, indent=2, ensure_ascii=False) + "\n")
 
 
 def as_text(credential: Credential) -> str:

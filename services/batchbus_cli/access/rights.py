@@ -2,13 +2,13 @@
 
 from batchbus import bucket, subjects
 from batchbus.credential import Credential, Kind
-from batchbus.subjects import ADMITTED, DECIDED, PLANNED
+from batchbus.subjects import ADMITTED, DECIDED, HISTORY, PLANNED, RESTORING, SNAPSHOTS
 
 RELOAD_SERVER = "$SYS.REQ.SERVER.{}.RELOAD"
 
 
 def _reads(*streams: str) -> list[str]:
-    calls = ("STREAM.INFO.{}", "CONSUMER.CREATE.{}.*", "CONSUMER.MSG.NEXT.{}.*")
+    calls = ("STREAM.INFO.{}", "CONSUMER.CREATE.{}.>", "CONSUMER.MSG.NEXT.{}.*")
     return [f"$JS.API.{call.format(stream)}" for stream in streams for call in calls]
 
 
@@ -28,7 +28,7 @@ def addresses(kind: Kind, name: str, own_name: str, managers: bool) -> tuple[str
 
 def permissions(credential: Credential) -> dict[str, dict[str, list[str]]]:
     publish, subscribe = _rights(credential)
-    if credential.kind not in ("user", "node", "admin"):
+    if credential.kind not in ("user", "node", "admin", "backup"):
         publish.append(subjects.pulse(credential.kind, subjects.token(credential.user)))
         subscribe.append(subjects.PULSE_CALL)
     return {"publish": {"allow": publish}, "subscribe": {"allow": [f"{credential.inbox}.>", *subscribe]}}
@@ -36,27 +36,37 @@ def permissions(credential: Credential) -> dict[str, dict[str, list[str]]]:
 
 def _rights(credential: Credential) -> tuple[list[str], list[str]]:
     to_users = [f"{subjects.user_inbox('*')}.>", f"{subjects.gate_inbox('*')}.>"]
-    to_aggregator, to_negotiator = (f"{subjects.service_inbox(name)}.>" for name in ("aggregator", "negotiator"))
+    to_askers = [f"{subjects.service_inbox(name)}.>" for name in ("router", "aggregator", "negotiator")]
     planner, negotiator = subjects.active("planner"), subjects.active("negotiator")
     read_catalog = f"$JS.API.STREAM.MSG.GET.{bucket.STREAM}"
     write_catalog = [read_catalog, bucket.SUBJECT, *(f"$JS.API.STREAM.{c}.{bucket.STREAM}" for c in ("INFO", "CREATE"))]
     node = subjects.token(credential.name) if credential.kind == "node" else "*"
     orders, results, heartbeats = (subjects.node(node, kind) for kind in ("orders", "results", "heartbeat"))
+    streams = (ADMITTED, PLANNED, DECIDED)
+    start = [*_reads(SNAPSHOTS), *(f"$JS.API.STREAM.INFO.{name}" for name in (*streams, RESTORING))]
     match credential.kind:
         case "user" | "gate":
             return [f"{credential.requests}.>"], []
         case "node":
             return [results, heartbeats], [orders, subjects.ROLL_CALL]
         case "router":
-            return [*_writes(ADMITTED), *_reads(DECIDED), *to_users], _requests(*subjects.ROUTER_VERBS)
+            talks = [*to_users, planner, negotiator]
+            return [*start, *_writes(ADMITTED), *_reads(DECIDED), *talks], _requests(*subjects.ROUTER_VERBS)
         case "planner":
-            return [*_writes(PLANNED), *_reads(ADMITTED, DECIDED), read_catalog, to_aggregator], [planner]
+            return [*start, *_writes(PLANNED), *_reads(ADMITTED, DECIDED), read_catalog, *to_askers], [planner]
         case "negotiator":
-            talks = [orders, subjects.ROLL_CALL, negotiator, to_aggregator, to_negotiator]
+            talks = [orders, subjects.ROLL_CALL, negotiator, *to_askers, *start]
             return [*_writes(DECIDED), *_reads(PLANNED), *write_catalog, *talks], [results, heartbeats, negotiator]
         case "aggregator":
             listens = [*_requests(*subjects.AGGREGATOR_VERBS, "lml.*"), heartbeats, subjects.pulse("*", "*")]
-            return [*_reads(ADMITTED, DECIDED), *to_users, planner, negotiator, subjects.PULSE_CALL], listens
+            talks = [*to_users, planner, negotiator, subjects.PULSE_CALL]
+            trims = [
+                f"$JS.API.{c}.{s}" for c in ("STREAM.PURGE", "CONSUMER.LIST") for s in (*streams, SNAPSHOTS, HISTORY)
+            ]
+            keeps = [*_writes(HISTORY), *_writes(SNAPSHOTS), f"{subjects.stream(SNAPSHOTS)}.>", *trims]
+            return [*start, *_reads(ADMITTED, DECIDED), *keeps, *talks], listens
+        case "backup":
+            return ["$JS.API.>", subjects.stream(">")], []
         case "admin":
             return [RELOAD_SERVER.format("*")], []
 

@@ -21,7 +21,7 @@ def find_server() -> str:
     if chosen := os.environ.get("BATCHBUS_NATS_SERVER"):
         if not _is_recent(chosen):
             raise Refused(Code.UNAVAILABLE, f"BATCHBUS_NATS_SERVER={chosen} is not nats-server 2.10 or newer", _INSTALL)
-        return chosen
+        return os.path.abspath(shutil.which(chosen) or chosen)
     own = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "batchbus", "nats-server")
     for place in (*os.get_exec_path(), "/usr/local/sbin", "/usr/sbin", "/sbin", str(own.parent)):
         if (found := shutil.which("nats-server", path=place)) and _is_recent(found):

@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict, deque
 
+import msgspec
 from msgspec import Struct
 
 from batchbus import limits
@@ -12,7 +13,7 @@ from batchbus.refusal import Code, Refused
 Key = tuple[str, str]  # The user, and the request's key.
 
 
-class Receipt(Struct, gc=False):
+class Receipt(Struct, array_like=True, gc=False):
     """A submit's has the jobs' numbers. Any other command's gets its `verdict` from DECIDED."""
 
     time: float
@@ -29,11 +30,17 @@ def jobs_in(command: Submitted) -> int:
 
 
 class Ledger:
-    def __init__(self) -> None:
-        self.last_id = 0
-        self._receipts: OrderedDict[Key, Receipt] = OrderedDict()
+    def __init__(self, last_id: int = 0, image: bytes = b"") -> None:
+        self.last_id = last_id
+        self._receipts = OrderedDict(msgspec.msgpack.decode(image, type=list[tuple[Key, Receipt]]) if image else ())
         self._undecided: deque[tuple[int, str, int]] = deque()  # Each submit's last number, user and size.
         self.undecided: Counter[str] = Counter()  # Each user's jobs that DECIDED has not reached.
+
+    def __len__(self) -> int:
+        return len(self._receipts)
+
+    def image(self) -> bytes:
+        return msgspec.msgpack.encode(list(self._receipts.items()))
 
     def find(self, origin: Origin) -> Receipt | None:
         receipt = self._receipts.get((origin.user, origin.key))

@@ -1,0 +1,98 @@
+"""Keeps the store in step with the live jobs: takes snapshots, and trims the streams behind the older of two."""
+
+import asyncio
+import os
+import random
+import time
+
+import msgspec
+import structlog
+
+from batchbus.bus import Bus, JetStreamError, NoReply
+from batchbus.formats import FORMAT
+from batchbus.jetstream import call, slowest_reader
+from batchbus.refusal import Refused
+from batchbus.snapshots import (
+    Snapshot,
+    Stored,
+    drop_snapshot,
+    encode_snapshot,
+    fetch_snapshot,
+    list_snapshots,
+    store_snapshot,
+)
+from batchbus.state_image import StateImage
+from batchbus.values import parse_integer
+from batchbus_aggregator.follower import Follower
+from batchbus_aggregator.history import expire_history, publish_history
+
+log = structlog.get_logger()
+_LOOK_SECONDS = 0.5
+_LONGEST_SECONDS = 3600
+# A snapshot costs about as much for each thing in it as the replay of one event, and is taken this many times rarer.
+_EVENTS_FOR_EACH = 4
+
+
+class Compactor:
+    """Any replica may do it, and two that do at once do no harm."""
+
+    def __init__(self, bus: Bus, follower: Follower, position: int) -> None:
+        self._bus = bus
+        self._follower = follower
+        self._position = position  # Of the newest snapshot that we know to be whole.
+        self._least = parse_integer(os.environ.get("BATCHBUS_SNAPSHOT_EVENTS") or "20000")
+
+    async def run(self) -> None:
+        follower, work, last, dither = self._follower, 0, time.monotonic(), random.uniform(1, 1.25)
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            state = follower.picture.state
+            size = len(state.jobs) + len(state.running) + len(state.nodes) + len(follower.ledger)
+            size += len(state.calendar.live)
+            little = follower.work - work < dither * max(self._least, _EVENTS_FOR_EACH * size)
+            if little and time.monotonic() - last < dither * _LONGEST_SECONDS:
+                continue
+            try:
+                done = follower.work
+                await self._compact()
+                work, last = done, time.monotonic()
+            except (NoReply, JetStreamError, Refused) as error:
+                log.warning("cannot take a snapshot now", error=str(error))
+                await asyncio.sleep(2)
+
+    async def _compact(self) -> None:
+        picture = self._follower.picture
+        newest = max((stored.at.decided for stored in await self._newest(1)), default=0)
+        # One that another replica has taken since will do.
+        if newest <= self._position and newest < picture.position:
+            await self._take(newest)
+        kept = await self._newest(2)
+        self._position = kept[0].at.decided if kept else 0
+        if len(kept) == 2:
+            for name, position in kept[1].at.by_stream().items():
+                slowest = await slowest_reader(self._bus, name)
+                # Without a number, all would go.
+                if (through := position if slowest is None else min(position, slowest)) > 0:
+                    await call(self._bus, f"STREAM.PURGE.{name}", seq=through + 1)
+            for stored in await list_snapshots(self._bus):
+                if stored not in kept and stored.at < kept[0].at:
+                    await drop_snapshot(self._bus, stored)
+        await expire_history(self._bus, time.time() - picture.state.catalog.history)
+
+    async def _take(self, previous: int) -> None:
+        follower, picture, began = self._follower, self._follower.picture, time.monotonic()
+        at, image = follower.positions, msgspec.msgpack.encode(StateImage.of(picture.state))
+        snapshot = Snapshot(FORMAT, at, image, follower.ledger.image(), picture.views_image())
+        await publish_history(self._bus, picture.archive, previous, at.decided)
+        data = await asyncio.to_thread(encode_snapshot, snapshot)
+        await store_snapshot(self._bus, at, data)
+        log.info("snapshot stored", position=at.decided, bytes=len(data), seconds=round(time.monotonic() - began, 3))
+
+    async def _newest(self, count: int) -> list[Stored]:
+        """Of those that have been read back whole, and no two at one position."""
+        found: list[Stored] = []
+        for stored in await list_snapshots(self._bus):
+            wanted = len(found) < count and not (found and found[-1].at == stored.at)
+            if wanted and await fetch_snapshot(self._bus, stored):
+                found.append(stored)
+        return found

@@ -1,0 +1,31 @@
+#!/bin/sh
+# run-nats.sh STORE [OPTION...]: runs nats-server with the configuration in this folder. Restart it whenever it exits.
+#
+# After a write to a full disk, the server stores nothing more until it is restarted. So it is stopped then, and it is
+# started only when there is room.
+set -eu
+mkdir -p "$1"
+store=$(cd "$1" && pwd)
+shift
+cd "$(dirname "$0")"
+
+has_room() { [ "$(df -Pk "$store" | awk 'NR == 2 { print $4 }')" -ge 16384 ]; }
+trap 'exit 0' TERM
+has_room || echo "waiting for room on the disk of $store" >&2 || true
+until has_room; do sleep 1; done
+trap - TERM
+
+folder=$(mktemp -d /dev/shm/batchbus.XXXXXX)
+mkfifo "$folder/log"
+{
+  set +e
+  rm -r "$folder"
+  while IFS= read -r line; do
+    printf '%s\n' "$line" >&2
+    case $line in
+      *" - cid:"*) ;; # A client's own words.
+      *"no space left"* | *"disk quota exceeded"* | *"will be DISABLED"*) kill $$ ;;
+    esac
+  done
+} <"$folder/log" &
+exec "${BATCHBUS_NATS_SERVER:-nats-server}" --config nats.conf --store_dir "$store" "$@" 2>"$folder/log"

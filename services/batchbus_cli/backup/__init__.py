@@ -1,0 +1,1 @@
+"""batchbus backup and batchbus restore"""

@@ -1,0 +1,49 @@
+"""batchbus backup and batchbus restore"""
+
+import os
+import time
+from pathlib import Path
+
+import click
+
+from batchbus.refusal import Code, Refused
+from batchbus_cli.output import json_option, report
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@json_option
+def backup(file: Path, as_json: bool) -> None:
+    """Copy the cluster's jobs, history and site into FILE, while it runs. Run it as the owner of its folder."""
+    from batchbus_cli.backup.copying import write_backup
+    from batchbus_cli.backup.reaching import on_the_store
+
+    if not file.parent.is_dir() or (file.exists() and not file.is_file()):
+        raise Refused(Code.BAD_VALUE, f"cannot write {file}: it must be a plain file, in a folder that exists")
+    fresh = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        with open(fresh, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as output:
+            head = on_the_store(lambda bus: write_backup(bus, output), new=False)
+            output.flush()
+            os.fsync(output.fileno())
+        fresh.replace(file)
+    finally:
+        fresh.unlink(missing_ok=True)
+    size = file.stat().st_size
+    report(as_json, {"file": str(file), "time": head.time, "bytes": size}, f"{file}: {size:,} bytes")
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--hold", is_flag=True, help="Put a system hold on every unfinished job; qrls -h s releases one.")
+@json_option
+def restore(file: Path, hold: bool, as_json: bool) -> None:
+    """Fill a new cluster's store from a backup. Then start it, as with batchbus up."""
+    from batchbus_cli.backup.copying import check_backup, restore_backup
+    from batchbus_cli.backup.reaching import on_the_store
+
+    head = check_backup(file)
+    on_the_store(lambda bus: restore_backup(bus, file, head, hold), new=True)
+    taken = time.strftime("%F %T", time.localtime(head.time))
+    jobs = "are held" if hold else "will run, even if they have run since"
+    report(as_json, {"time": head.time, "held": hold}, f"restored as of {taken}; jobs that were unfinished then {jobs}")

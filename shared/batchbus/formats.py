@@ -1,0 +1,26 @@
+"""The version of all that is stored: events, snapshots, history, the catalog and backups."""
+
+import msgspec
+
+FORMAT = 1
+
+
+class BrokenStore(Exception):
+    """What is stored cannot be trusted or understood, so its reader must stop."""
+
+
+class _Head(msgspec.Struct, array_like=True):
+    format: int
+
+
+_HEADS = msgspec.msgpack.Decoder(_Head)
+
+
+def check_format(what: str, found: int) -> None:
+    if found > FORMAT:
+        raise BrokenStore(f"{what} has format {found}, and this batchbus reads up to format {FORMAT}: upgrade it")
+
+
+def check_head(what: str, data: bytes) -> None:
+    """Whatever else changes, each stored message is a msgpack array that starts with its format."""
+    check_format(what, _HEADS.decode(data).format)

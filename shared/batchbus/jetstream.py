@@ -1,0 +1,174 @@
+"""JetStream's streams as numbered messages: created, read in order, stored and trimmed."""
+
+import asyncio
+import itertools
+import secrets
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+import structlog
+from msgspec import Struct
+
+from batchbus import subjects
+from batchbus.bus import Bus, JetStreamError, Message, NoReply, status_of
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+STREAM_NOT_FOUND = 10059
+_RETRY_SECONDS = 0.1
+_PULL_MESSAGES = 512
+_SILENCE_SECONDS = 3
+_PULL = msgspec.json.encode(
+    {"batch": _PULL_MESSAGES, "max_bytes": 24 << 20, "expires": 20 * 10**9, "idle_heartbeat": 10**9}
+)
+
+
+class Extent(Struct):
+    """`first_seq` is past `last_seq` if all has been trimmed, and 0 if nothing was ever stored."""
+
+    first_seq: int
+    last_seq: int
+    first_ts: str
+    subjects: dict[str, int] = {}
+
+
+class StreamInfo(Struct):
+    created: str
+    state: Extent
+
+
+async def persistently(call: Callable[[], Awaitable[T]]) -> T:
+    """Repeats a JetStream call until it succeeds."""
+    logged = None
+    while True:
+        try:
+            return await call()
+        except NoReply:
+            pass
+        except JetStreamError as error:
+            if error.code not in (logged, STREAM_NOT_FOUND):
+                log.error("JetStream refuses a request; trying again", error=str(error))
+            logged = error.code
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def call(bus: Bus, operation: str, **body: object) -> Any:
+    return await bus.jetstream(f"$JS.API.{operation}", msgspec.json.encode(body) if body else b"")
+
+
+async def stream_info(bus: Bus, name: str, **query: object) -> StreamInfo:
+    return msgspec.convert(await call(bus, f"STREAM.INFO.{name}", **query), StreamInfo)
+
+
+async def exists(bus: Bus, name: str) -> bool:
+    async def look() -> bool:
+        try:
+            await stream_info(bus, name)
+        except JetStreamError as error:
+            if error.code != STREAM_NOT_FOUND:
+                raise
+            return False
+        return True
+
+    return await persistently(look)
+
+
+async def create_stream(bus: Bus, name: str, **config: object) -> None:
+    """Creates the stream, unless it exists. An administrator's own settings for it are left alone."""
+    body: dict[str, object] = {
+        "name": name,
+        "subjects": [subjects.stream(name), f"{subjects.stream(name)}.>"],
+        "storage": "file",
+    }
+    settings = {"deny_delete": True, "num_replicas": 3 if len(bus.credential.servers) >= 3 else 1} | config
+
+    async def create() -> None:
+        if not await exists(bus, name):
+            await call(bus, f"STREAM.CREATE.{name}", **(body | settings))
+
+    await persistently(create)
+
+
+async def consume(bus: Bus, name: str, first: int, take: Callable[[int, Message], object], only: str = "") -> None:
+    """Gives `take` each message from `first` on, with its number, until it answers True.
+
+    It reads through one throwaway consumer, and raises NoReply as soon as anything is in doubt.
+    """
+    inbox: asyncio.Queue[Message | None] = asyncio.Queue()
+    consumer, subject = secrets.token_hex(8), bus.new_inbox()
+    config = {
+        "name": consumer,
+        "deliver_policy": "by_start_sequence",
+        "opt_start_seq": first,
+        "filter_subject": only,
+        "ack_policy": "none",
+        "mem_storage": True,
+        "num_replicas": 1,
+        "inactive_threshold": 10 * 10**9,
+    }
+    await call(bus, f"CONSUMER.CREATE.{name}.{consumer}", stream_name=name, config=config)
+    unsubscribe = await bus.subscribe(subject, inbox.put_nowait)
+    bus.on_reconnect.append(interrupt := partial(inbox.put_nowait, None))
+    delivered, heard = itertools.count(1), True
+
+    async def watch_for_silence() -> None:
+        nonlocal heard
+        while heard:
+            heard = False
+            await asyncio.sleep(_SILENCE_SECONDS / 2)
+            # Twice, as after a long spell of work the timer is due before the socket has been read.
+            await asyncio.sleep(0 if heard else _SILENCE_SECONDS / 2)
+        interrupt()
+
+    watchdog = asyncio.create_task(watch_for_silence())
+    try:
+        while await bus.publish(f"$JS.API.CONSUMER.MSG.NEXT.{name}.{consumer}", _PULL, subject):
+            left = _PULL_MESSAGES
+            while left:
+                message, heard = await inbox.get(), True
+                if message is None or (status := status_of(message)) not in ("", "100", "408", "409"):
+                    raise NoReply("the stream stopped answering")
+                if status:
+                    left *= status == "100"
+                    continue
+                sequence, left = message.metadata.sequence, left - 1
+                if sequence.consumer != next(delivered):
+                    raise NoReply("a message went astray")
+                if take(sequence.stream, message) is True:
+                    return
+        raise NoReply("the bus is not reachable")
+    finally:
+        watchdog.cancel()
+        bus.on_reconnect.remove(interrupt)
+        await unsubscribe()
+
+
+async def read_stored(
+    bus: Bus, name: str, take: Callable[[int, Message], None], after: int = 0, only: str = ""
+) -> None:
+    """Gives `take` each message that is there now, once."""
+
+    end = 0
+
+    def once(sequence: int, message: Message) -> bool:
+        nonlocal after
+        take(after := sequence, message)
+        return sequence >= end or message.metadata.num_pending == 0
+
+    async def read() -> None:
+        nonlocal end
+        extent = (await stream_info(bus, name, **({"subjects_filter": only} if only else {}))).state
+        end = extent.last_seq
+        if (extent.subjects or not only) and end > max(after, extent.first_seq - 1):
+            await consume(bus, name, after + 1, once, only)
+
+    await persistently(read)
+
+
+async def slowest_reader(bus: Bus, name: str) -> int | None:
+    """How far the stream has been sent to the one that is furthest behind."""
+    listed = (await call(bus, f"CONSUMER.LIST.{name}"))["consumers"] or ()
+    return min((consumer["delivered"]["stream_seq"] for consumer in listed), default=None)

@@ -1,0 +1,125 @@
+"""Snapshots of the state, which let a service start without the streams' beginnings."""
+
+import hashlib
+import zlib
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+import structlog
+from msgspec import Struct
+
+from batchbus import subjects
+from batchbus.bus import Bus
+from batchbus.formats import FORMAT, BrokenStore, check_head
+from batchbus.jetstream import call, exists, persistently, read_stored, stream_info
+from batchbus.ledger import Ledger
+from batchbus.state import State
+from batchbus.state_image import StateImage
+from batchbus.subjects import ADMITTED, DECIDED, PLANNED, RESTORING, SNAPSHOTS
+
+log = structlog.get_logger()
+_PART_BYTES = 2 << 20
+
+
+class Positions(Struct, frozen=True, order=True, array_like=True):
+    """How much of each stream a snapshot stands for."""
+
+    decided: int = 0
+    admitted: int = 0
+    planned: int = 0
+
+    def by_stream(self) -> dict[str, int]:
+        return {DECIDED: self.decided, PLANNED: self.planned, ADMITTED: self.admitted}
+
+
+class Snapshot(Struct, array_like=True):
+    """Each service decodes only the parts that it needs. The empty one is the start of time."""
+
+    format: int = FORMAT
+    at: Positions = Positions()
+    state_image: bytes = b""
+    receipts: bytes = b""
+    views: bytes = b""  # The aggregator's own.
+
+    def state(self) -> State:
+        return msgspec.msgpack.decode(self.state_image, type=StateImage).state() if self.state_image else State()
+
+    def ledger(self, last_id: int) -> Ledger:
+        return Ledger(last_id, self.receipts)
+
+
+class Stored(Struct, frozen=True, order=True):
+    """A snapshot's name, which is the end of its messages' subject."""
+
+    at: Positions
+    digest: str
+
+    @property
+    def subject(self) -> str:
+        return ".".join(map(str, (subjects.stream(SNAPSHOTS), *msgspec.structs.astuple(self.at), self.digest)))
+
+
+async def list_snapshots(bus: Bus) -> list[Stored]:
+    """The newest first. Some may be unfinished or damaged."""
+    if not await exists(bus, SNAPSHOTS):
+        return []
+    found = await persistently(lambda: stream_info(bus, SNAPSHOTS, subjects_filter=">"))
+    names = (subject.split(".")[-4:] for subject in found.state.subjects)
+    return sorted((Stored(Positions(*map(int, name[:3])), name[3]) for name in names), reverse=True)
+
+
+async def fetch_snapshot(bus: Bus, stored: Stored) -> bytes | None:
+    """None unless it is whole."""
+    # A part that was sent again is there twice.
+    parts: dict[bytes, bytes] = {}
+    await read_stored(bus, SNAPSHOTS, lambda _, m: parts.update({bytes(m.data[:4]): m.data[4:]}), only=stored.subject)
+    data = b"".join(parts[number] for number in sorted(parts))
+    return data if hashlib.sha256(data).hexdigest() == stored.digest else None
+
+
+async def store_snapshot(bus: Bus, at: Positions, data: bytes) -> None:
+    subject = Stored(at, hashlib.sha256(data).hexdigest()).subject
+    for number, start in enumerate(range(0, len(data), _PART_BYTES)):
+        await bus.jetstream(subject, number.to_bytes(4) + data[start : start + _PART_BYTES])
+
+
+async def drop_snapshot(bus: Bus, stored: Stored) -> None:
+    await call(bus, f"STREAM.PURGE.{SNAPSHOTS}", filter=stored.subject)
+
+
+def encode_snapshot(snapshot: Snapshot) -> bytes:
+    return zlib.compress(msgspec.msgpack.encode(snapshot), 1)
+
+
+def decode_snapshot(data: bytes) -> Snapshot:
+    check_head("the snapshot", plain := zlib.decompress(data))
+    return msgspec.msgpack.decode(plain, type=Snapshot)
+
+
+async def starting_point(bus: Bus) -> Snapshot:
+    """The newest snapshot that is whole, and that the streams go on from."""
+    if await exists(bus, RESTORING):
+        raise BrokenStore("a restore into this store has not finished: run batchbus restore again")
+    while True:
+        snapshot, listed = Snapshot(), await list_snapshots(bus)
+        for stored in listed:
+            with suppress(zlib.error, msgspec.DecodeError):
+                if data := await fetch_snapshot(bus, stored):
+                    snapshot = decode_snapshot(data)
+                    break
+            log.warning("a snapshot is damaged or unfinished; trying an older one", position=stored.at.decided)
+        if (gap := await _gap_after(bus, snapshot.at)) is None:
+            return snapshot
+        # It may have been trimmed away while we read.
+        if listed == await list_snapshots(bus):
+            raise BrokenStore(f"{gap}, and no snapshot that is whole covers it: restore a backup")
+
+
+async def _gap_after(bus: Bus, at: Positions) -> str | None:
+    for name, position in at.by_stream().items():
+        if await exists(bus, name):
+            first = (await persistently(partial(stream_info, bus, name))).state.first_seq
+            if first > position + 1:
+                return f"stream {name} has a hole from {position + 1} to {first - 1}"
+    return None

@@ -1,0 +1,96 @@
+"""The state as plain data, for snapshots. What can be worked out from the rest is left out."""
+
+from msgspec import Struct
+
+from batchbus.catalog import Catalog
+from batchbus.events import CatalogChanged, NodeUp
+from batchbus.job_table import JobTable
+from batchbus.jobs import BackfillHold
+from batchbus.nodes import Node, as_told
+from batchbus.reservations import Reservation, Track
+from batchbus.shares import Tally
+from batchbus.state import State
+from batchbus.steps import Steps
+
+
+class _Node(Struct, array_like=True):
+    told: NodeUp
+    up: bool
+    offline: bool
+    comment: str
+    changed: float
+
+
+class StateImage(Struct):
+    time: float
+    elected: float
+    catalog: Catalog
+    nodes: list[_Node]
+    open_nodes: list[str]  # Their order decides ties.
+    fates: bytes
+    jobs: JobTable  # The running members of arrays come last.
+    running: list[tuple[int, int]]
+    hold: BackfillHold | None
+    tallies: dict[str, Tally]
+    reservations: list[Reservation]
+    tracks: list[tuple[Track, list[float], dict[str, list[int]]]]
+    last_reservation: int
+    plan_version: int
+
+    @classmethod
+    def of(cls, state: State) -> "StateImage":
+        """It shares parts with the state, so encode it before the next event."""
+        calendar = state.calendar
+        return cls(
+            state.time,
+            state.elected,
+            state.catalog,
+            [_Node(as_told(n), n.up, n.offline, n.comment, n.changed) for n in state.nodes.values()],
+            [node.name for node in state.open_nodes],
+            bytes(state.dependencies.fates),
+            JobTable.of([*state.jobs.values(), *(job for job in state.running.values() if job.index >= 0)]),
+            list(state.running),
+            state.hold,
+            dict(state.shares.users),
+            [*calendar.live.values(), *calendar.ended.values()],
+            [(track, steps.times, steps.loads) for track, steps in calendar.tracks.items()],
+            calendar.last_id,
+            calendar.version,
+        )
+
+    def state(self) -> State:
+        state = State()
+        state.apply(CatalogChanged(self.catalog, ""), self.time)
+        for item in self.nodes:
+            state.apply(item.told, self.time)
+            node = state.nodes[item.told.node]
+            node.up, node.offline, node.comment, node.changed = item.up, item.offline, item.comment, item.changed
+        state.dependencies.fates = bytearray(self.fates)
+        for job in self.jobs.jobs(state.shared_request, state.shared_blob):
+            if job.index < 0:
+                state.jobs[job.id] = job
+            elif members := (array := state.jobs[job.id]).members:
+                job.environment, members.running[job.index] = array.environment, job
+        for job in state.jobs.values():
+            state.dependencies.await_unmet(job)
+        for number, index in self.running:
+            job = members.running[index] if (members := state.jobs[number].members) else state.jobs[number]
+            assert job.run
+            for name in {slot.node for slot in job.run.slots} - state.nodes.keys():
+                state.nodes.leaving.setdefault(name, Node(name))
+            state.occupy(job, job.run, 1)
+        state.open_nodes = dict.fromkeys(state.nodes[name] for name in self.open_nodes)
+        state.shares.users.clear()
+        state.shares.users.update(self.tallies)
+        state.elected, state.hold = self.elected, self.hold
+        self._fill_calendar(state)
+        return state
+
+    def _fill_calendar(self, state: State) -> None:
+        calendar = state.calendar
+        for reservation in self.reservations:
+            (calendar.ended if reservation.ending else calendar.live)[reservation.id] = reservation
+        for track, times, loads in self.tracks:
+            steps = calendar.tracks[track] = Steps()
+            steps.times, steps.loads = times, loads
+        calendar.last_id, calendar.version = self.last_reservation, self.plan_version
