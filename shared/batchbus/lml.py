@@ -8,6 +8,10 @@ from batchbus.api import Message
 
 
 class LmlQuery(Message):
+    """`packed` gets the values without their markup, compressed. `accounts` adds LLview's steps and usermap."""
+
+    packed: bool = False
+    accounts: bool = False
     snapshot: str = ""
     offset: Annotated[int, Meta(ge=0)] = 0
 

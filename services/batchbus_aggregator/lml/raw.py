@@ -1,143 +1,105 @@
-"""Raw LML. LLview reads it with line-by-line patterns, so the text is written here and not by an XML library."""
+"""A snapshot of the whole cluster as LML's objects."""
 
-import re
 import time
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from itertools import chain
 
-from batchbus import reasons
-from batchbus.ids import WHOLE
-from batchbus.jobs import Job
+from batchbus.catalog import Queue
 from batchbus.limits import MIB
 from batchbus.nodes import Node
-from batchbus.refusal import printable
+from batchbus.reservations import Reservation
+from batchbus_aggregator.lml.jobs import JobRows, account_of, add_step, date
+from batchbus_aggregator.lml.markup import document
+from batchbus_aggregator.lml.sheets import SYSTEM_TIME, Rows, escaped
 from batchbus_aggregator.picture import Picture
-from batchbus_aggregator.views import JobViews, cpus_by_node
 
-# LLview goes on showing the last jobs that it saw if a snapshot has none.
-_FINISHED_SECONDS = 1800
-_MEMBER_SCALE = 10**10
-_ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "!--": "!&#45;-", "=": "&#61;"}
-_SPECIAL = re.compile(r'[&<>"]|!--|=$')
-# LLview knows only Slurm's words.
-_REASONS: dict[type, str] = {
-    reasons.OnHold: "JobHeldUser",
-    reasons.Depends: "Dependency",
-    reasons.NotBefore: "BeginTime",
-    reasons.ArrayFull: "JobArrayTaskLimit",
-    reasons.QueueGone: "PartitionInactive",
-    reasons.QueueStopped: "PartitionDown",
-    reasons.OverQuota: "QOSResourceLimit",
-    reasons.SiteRequirements: "QOSResourceLimit",
-    reasons.NoMatch: "BadConstraints",
-    reasons.BehindHold: "Priority",
-    reasons.NotBegun: "Reservation",
-    reasons.ReservationFull: "Resources",
-    reasons.Reserved: "ReqNodeNotAvail",
-    reasons.PoolShort: "Licenses",
-    reasons.NoNodes: "NodeDown",
-    reasons.NodesAway: "ReqNodeNotAvail",
-    reasons.NoRoom: "Resources",
-}
-Data = dict[str, str | int]
+_NODE_KEYS = "node\tid\tncores\tstate\tphysmem\tmemU\tavailmem\tgpus\tfeatures"
 
 
 def raw_lml(picture: Picture) -> str:
-    objects, infos = [], []
-    for oid, name, kind, data in _objects(picture):
-        objects.append(f'<object id="{oid}" name="{_escaped(name).replace(" ", "_")}" type="{kind}"/>\n')
-        lines = (f' <data key="{k}" value="{_escaped(v) if isinstance(v, str) else v}"/>\n' for k, v in data.items())
-        infos.append(f'<info oid="{oid}" type="short">\n{"".join(lines)}</info>\n')
-    return (
-        '<?xml version="1.0" encoding="UTF-8"?>\n'
-        '<lml:lgui xmlns:lml="http://eclipse.org/ptp/lml" version="1.1">\n'
-        f"<objects>\n{''.join(objects)}</objects>\n<information>\n{''.join(infos)}</information>\n</lml:lgui>\n"
-    )
+    return "".join(document(snapshot(picture, JobRows()).sheets()))
 
 
-def _escaped(text: str) -> str:
-    return text if text.isalnum() else _SPECIAL.sub(lambda match: _ESCAPES[match[0]], printable(text))
+def snapshot(picture: Picture, jobs: JobRows, accounts: bool = False) -> Rows:
+    """With `accounts` it has steps and a usermap too, which LLview reads and the schema does not allow."""
+    state, now, rows = picture.state, picture.now, Rows()
+    name, clock = state.catalog.name, time.strftime(SYSTEM_TIME, time.localtime(now))
+    rows.add("system", "sys1", name, {"hostname": name, "type": "Cluster", "system_time": clock})
+    reserved = {track for reservation in state.calendar.live.values() for track in reservation.held_at(now)}
+    # An id is never the node's name: one that starts with "gpu" would mark a device.
+    rows[_NODE_KEYS] = [
+        f"nd{n}\t{_node(node, node.name in reserved)}" for n, node in enumerate(state.nodes.values(), 1)
+    ]
+    jobs.add(rows, picture)
+    for reservation in state.calendar.live.values():
+        if data := _reservation(reservation, now):
+            rows.add("reservation", f"r{reservation.id}", f"R{reservation.id}", data)
+    for number, queue in enumerate(state.catalog.queues.values(), 1):
+        if not queue.route_to:
+            rows.add("class", f"c{number}", queue.name, _class(queue))
+    if accounts:
+        _add_accounts(rows, picture, jobs)
+    return rows
 
 
-def _date(moment: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment))
+def _node(node: Node, reserved: bool) -> str:
+    idle = "Reserved" if reserved else "Idle"
+    state = "Down" if not node.up else "Drained" if not node.usable else "Running" if node.jobs else idle
+    name, has = escaped(node.name), node.capacity
+    memory, used, gpus = has.get("mem", 0) // MIB, node.used("mem") // MIB, has.get("ngpus", 0)
+    kind = "gpu" if gpus else "cpu"
+    return f"{name}\t{name}\t{has.get('ncpus', 0)}\t{state}\t{memory}\t{used}\t{max(memory - used, 0)}\t{gpus}\t{kind}"
 
 
-def _objects(picture: Picture) -> Iterator[tuple[str, str, str, Data]]:
-    state = picture.state
-    clock = time.strftime("%m/%d/%y-%H:%M:%S", time.localtime(picture.now))
-    yield (
-        "sys1",
-        state.catalog.name,
-        "system",
-        {"hostname": state.catalog.name, "type": "Cluster", "system_time": clock},
-    )
-    for number, node in enumerate(state.nodes.values(), 1):
-        yield f"nd{number}", node.name, "node", _node(node)
-    views = JobViews(picture)
-    for job in _jobs(picture):
-        # LLview needs plain integers for ids.
-        step = job.id if job.index == WHOLE else job.id * _MEMBER_SCALE + job.index
-        yield f"j{step}", str(step), "job", {"step": step} | _job(job, views, picture.now)
-
-
-def _jobs(picture: Picture) -> Iterator[Job]:
-    """An array stands for the members that have not started."""
-    for job in picture.live_jobs():
-        if job.members:
-            yield from job.members.running.values()
-        if not job.members or job.members.waiting:
-            yield job
-    yield from picture.lately_finished(picture.now - _FINISHED_SECONDS, 5000)
-
-
-def _node(node: Node) -> Data:
-    state = "Down" if not node.up else "Drained" if not node.usable else "Running" if node.jobs else "Idle"
-    gpus = node.capacity.get("ngpus", 0)
+def _reservation(reservation: Reservation, now: float) -> dict[str, object]:
+    """Its present or next occurrence."""
+    ahead = [booking for booking in reservation.bookings if booking.end > now]
+    if not ahead:
+        return {}
+    bookings = [booking for booking in reservation.bookings if booking.occurrence == ahead[0].occurrence]
+    start, end = min(booking.start for booking in bookings), max(booking.end for booking in bookings)
+    nodes = dict.fromkeys(node for booking in bookings for node in booking.amounts)
+    changes: Counter[int] = Counter()
+    for booking in bookings:
+        cores = sum(amounts.get("ncpus", 0) for amounts in booking.amounts.values())
+        changes[booking.start] += cores
+        changes[booking.end] -= cores
+    definition, held = reservation.definition, 0
+    flags = {"MAINT": definition.maintenance is not None, "RECURRING": bool(definition.recurrence)}
     return {
-        "id": node.name,
-        "ncores": node.capacity.get("ncpus", 0),
-        "state": state,
-        "physmem": node.capacity.get("mem", 0) // MIB,
-        "memU": node.used("mem") // MIB,
-        "gpus": gpus,
-        "features": "gpu" if gpus else "cpu",
+        "resid": f"R{reservation.id}",
+        "resname": definition.name or f"R{reservation.id}",
+        "state": "ACTIVE" if start <= now else "INACTIVE",
+        "starttime": date(start),
+        "endtime": date(end),
+        "wall": end - start,
+        "nodecnt": len(nodes),
+        "corecnt": max((held := held + changes[moment]) for moment in sorted(changes)),
+        "nodelist": ",".join(nodes),
+        "flags": ",".join(flag for flag, is_set in flags.items() if is_set),
+        "accounts": ",".join(definition.users),
     }
 
 
-def _job(job: Job, views: JobViews, now: float) -> Data:
-    request, spec = job.request, job.spec
-    data: Data = {
-        "name": spec.name,
-        "owner": job.origin.user,
-        "account": spec.account or spec.project or "none",
-        "queue": request.queue,
-        "queuedate": _date(job.origin.time),
-        "starttime": "Unknown",
-        "wall": request.walltime or 0,
-        "numnodes": 1 if request.place.arrangement == "pack" else sum(chunk.count for chunk in request.chunks),
-        "totalcores": request.usage.get("ncpus", 0),
-        "totaltasks": request.processes,
-        "totalgpus": request.usage.get("ngpus", 0),
-        "userprio": spec.priority,
-        "reason": "None",
-    }
-    if job.index != WHOLE:
-        data |= {"ArrayJobId": job.id, "ArrayTaskId": job.index}
-    if job.run:
-        cpus = cpus_by_node(job)
-        data["starttime"], data["numnodes"] = _date(job.run.started), len(cpus)
-        data["runtime"] = int(job.outcome.walltime if job.outcome else max(now - job.run.started, 0))
-        data["vnodelist"] = "".join(f"({node},{count})" for node, count in cpus.items())
-    if outcome := job.outcome:
-        data["endtime"] = _date(job.modified)
-        cancelled = outcome.cause in ("deleted", "dependency")
-        state = "Completed" if outcome.succeeded else "Cancelled" if cancelled else "Failed"
-        status, detail = "COMPLETED", "JOB_OUTERR_READY" if outcome.succeeded else state.upper()
-    elif job.run:
-        state, status, detail = "Running", "RUNNING", "QUEUED_ACTIVE"
-        data["endtime"] = _date(job.run.end) if job.run.walltime else "Unknown"
-    else:
-        state, status = "Pending", "SUBMITTED"
-        detail = "USER_ON_HOLD" if job.holds == "u" else "SYSTEM_ON_HOLD" if job.holds or job.unmet else "QUEUED_ACTIVE"
-        data["reason"] = _REASONS.get(type(views.reason(job)), "None")
-    return data | {"state": state, "status": status, "detailedstatus": detail}
+def _class(queue: Queue) -> dict[str, object]:
+    """LLview's classes are limits on jobs, which here belong to queues."""
+    data: dict[str, object] = {"name": queue.name, "UsageFactor": "1.0"}
+    if "nodect" in queue.max:
+        data["max_size"] = queue.max["nodect"]
+    if "walltime" in queue.max:
+        data["max_wall"] = f"{queue.max['walltime'] / 3600:g}"
+    return data
+
+
+def _add_accounts(rows: Rows, picture: Picture, jobs: JobRows) -> None:
+    for job in chain(picture.state.running.values(), jobs.finished.values()):
+        add_step(rows, job)
+    projects: defaultdict[str, set[str]] = defaultdict(set)
+    for job in chain(picture.live_jobs(), jobs.finished.values()):
+        projects[job.origin.user].add(account_of(job))
+    for project, users in picture.state.catalog.projects.items():
+        for user in users or ():
+            projects[user].add(project)
+    for number, (user, names) in enumerate(sorted(projects.items()), 1):
+        data = {"id": user, "wsaccount": user, "projects": ",".join(sorted(names)), "ts": int(picture.now)}
+        rows.add("usermap", f"U{number}", user, data)

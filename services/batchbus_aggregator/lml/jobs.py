@@ -1,0 +1,187 @@
+"""Jobs as LML's job and step objects."""
+
+import time
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain, takewhile
+
+from batchbus.ids import WHOLE
+from batchbus.jobs import Job, JobKey
+from batchbus.request import Request
+from batchbus_aggregator.lml.reasons import SlurmReasons
+from batchbus_aggregator.lml.sheets import FOREIGN_JOBS, Rows, escaped
+from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.views import cpus_by_node
+
+# LLview goes on showing the last jobs that it saw if a snapshot has none.
+_FINISHED_SECONDS = 1800
+_MOST_FINISHED = 5000
+_MEMBER_SCALE = 10**10
+_MOST_WAITING_OF_ARRAY = 1000
+_MOST_WAITING_MEMBERS = 20_000
+_KEYS = "job\tstep\tname\towner\tgroup\taccount\tqueuedate\tuserprio\tqueue\tqos\ttotalcores\ttotaltasks\ttotalgpus"
+_STARTED = "\twall\tnumnodes\tstarttime\tdispatchdate\tvnodelist"
+_NOT_STARTED = "\twall\tnumnodes\tstarttime"
+_STATE = "\tendtime\tstate\tstatus\treason\tdetailedstatus\truntime"
+_MEMBER = "\tArrayJobId\tArrayTaskId"
+_word = lru_cache(10_000)(escaped)
+
+
+@lru_cache(1 << 15)
+def _minute(minute: int) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:", time.localtime(minute * 60))
+
+
+def date(moment: float) -> str:
+    minute, second = divmod(int(moment), 60)
+    return f"{_minute(minute)}{second // 10}{second % 10}"
+
+
+def number_of(job: int, index: int) -> int:
+    """LLview puts ids into SQL unquoted, so a member needs an integer of its own."""
+    return job if index == WHOLE else ((job - 1) % (FOREIGN_JOBS // _MEMBER_SCALE - 1) + 1) * _MEMBER_SCALE + index
+
+
+def account_of(job: Job) -> str:
+    return job.spec.account or job.spec.project or "none"
+
+
+class JobRows:
+    """Between snapshots, it keeps all of a job's row that only an event can change."""
+
+    def __init__(self) -> None:
+        self.finished: dict[JobKey, Job] = {}
+        self._known: dict[Job, tuple[int, str, str]] = {}  # A revision, the keys, and the values after the id.
+        self._requests: dict[int, str] = {}
+
+    def add(self, rows: Rows, picture: Picture) -> None:
+        self._follow_finished(picture)
+        now, reasons, room = picture.now, SlurmReasons(picture), _MOST_WAITING_MEMBERS
+        before, self._known, self._requests = self._known, {}, {}
+        for job in chain(_live(picture), self.finished.values()):
+            entry = before.get(job)
+            if entry is None or entry[0] != job.revision:
+                entry = job.revision, *self._lasting(job)
+            self._known[job] = entry
+            _, keys, values = entry
+            if job.outcome:
+                # An array that began is shown by its members.
+                if job.members and job.members.began:
+                    continue
+            elif job.run:
+                values = f"{values}\t{int(now - job.run.started) if now > job.run.started else 0}"
+            else:
+                reason, detail = reasons.of(job)
+                values = f"{values}\t{reason}\t{detail}\t0"
+            if job.index != WHOLE:
+                rows[keys + _MEMBER].append(_member(job.id, job.index, values))
+            elif not job.members or job.outcome:
+                number = str(job.id)
+                rows[keys].append(f"j{number}\t{number}\t{number}\t{values}")
+            elif (count := len(job.members.waiting)) <= min(room, _MOST_WAITING_OF_ARRAY):
+                room -= count
+                rows[keys + _MEMBER] += (_member(job.id, index, values) for index in job.members.waiting)
+            else:
+                rows[keys + "\tmembers"].append(f"j{job.id}\t{job.id}\t{job.id}\t{values}\t{count}")
+
+    def _follow_finished(self, picture: Picture) -> None:
+        since = picture.now - _FINISHED_SECONDS
+        latest = picture.lately_finished(since, _MOST_FINISHED)
+        new = list(takewhile(lambda job: job.key not in self.finished, latest))
+        jobs = [*self.finished.values(), *reversed(new)][-_MOST_FINISHED:]
+        self.finished = {job.key: job for job in jobs if job.modified >= since}
+
+    def _lasting(self, job: Job) -> tuple[str, str]:
+        spec, request, run, user = job.spec, job.request, job.run, _word(job.origin.user)
+        asked = self._requests.get(id(request)) or self._requests.setdefault(id(request), _asked(request))
+        keys = _KEYS
+        values = (
+            f"{_word(spec.name)}\t{user}\t{_word(spec.group) or user}\t{_word(account_of(job))}\t"
+            f"{date(job.origin.time)}\t{spec.priority}\t{asked}"
+        )
+        if spec.depend:
+            keys += "\tdependency"
+            values += "\t" + ",".join(f"{item.kind}:{item.job}" for item in spec.depend)
+        if request.reservation:
+            keys += "\treservation"
+            values += f"\tR{request.reservation}"
+        if run:
+            nodes, placement = _placement(job)
+            keys, began = keys + _STARTED, date(run.started)
+            values += f"\t{run.walltime or 0}\t{nodes}\t{began}\t{began}\t{placement}"
+        else:
+            keys += _NOT_STARTED
+            values += f"\t{request.walltime or 0}\t{_nodes_wanted(request)}\tUnknown"
+        if job.outcome:
+            state = _state(job)
+            detail = "JOB_OUTERR_READY" if state == "Completed" else state.upper()
+            runtime = int(job.outcome.walltime or job.modified - run.started) if run else 0
+            values += f"\t{date(job.modified)}\t{state}\tCOMPLETED\tNone\t{detail}\t{runtime}"
+        elif run:
+            values += f"\t{date(run.end) if run.walltime else 'Unknown'}\tRunning\tRUNNING\tNone\tQUEUED_ACTIVE"
+        else:
+            values += "\tUnknown\tPending\tSUBMITTED"
+        return keys + _STATE, values
+
+
+def add_step(rows: Rows, job: Job) -> None:
+    """LLview takes a job's exit status from the step that stands for all of it."""
+    if not job.run:
+        return
+    number, cpus = number_of(job.id, job.index), cpus_by_node(job)
+    status = (job.outcome.exit_status or 0) if job.outcome else 0
+    data = {
+        "jobid": number,
+        "step": "job",
+        "state": _state(job).upper(),
+        # PBS reports a signal as 256 more than its number.
+        "rc": status if status <= 256 else 0,
+        "signr": max(status - 256, 0),
+        "start": date(job.run.started).replace(" ", "T"),
+        "end": date(job.modified).replace(" ", "T") if job.outcome else "Unknown",
+        "user": job.origin.user,
+        "account": account_of(job),
+        "partition": job.request.queue,
+        "nnodes": len(cpus),
+        "ntasks": job.request.processes,
+        "ncpus": cpus.total(),
+        "nodelist": ",".join(cpus),
+        "jobname": job.spec.name,
+    }
+    rows.add("step", f"s{number}", str(number), data)
+
+
+def _live(picture: Picture) -> Iterator[Job]:
+    for job in picture.live_jobs():
+        if job.members:
+            yield from job.members.running.values()
+        yield job
+
+
+def _member(job: int, index: int, values: str) -> str:
+    number = number_of(job, index)
+    return f"j{number}\t{number}\t{number}\t{values}\t{job}\t{index}"
+
+
+def _asked(request: Request) -> str:
+    queue, usage = escaped(request.queue), request.usage
+    return f"{queue}\t{queue}\t{usage.get('ncpus', 0)}\t{request.processes}\t{usage.get('ngpus', 0)}"
+
+
+def _nodes_wanted(request: Request) -> int:
+    return 1 if request.place.arrangement == "pack" else sum(chunk.count for chunk in request.chunks)
+
+
+def _placement(job: Job) -> tuple[int, str]:
+    assert job.run
+    if len(job.run.slots) == 1:
+        slot = job.run.slots[0]
+        return 1, f"({_word(slot.node)},{slot.count * job.request.chunks[slot.chunk].needs.get('ncpus', 0)})"
+    cpus = cpus_by_node(job)
+    return len(cpus), "".join(f"({_word(node)},{count})" for node, count in cpus.items())
+
+
+def _state(job: Job) -> str:
+    if not (outcome := job.outcome):
+        return "Running"
+    return "Completed" if outcome.succeeded else "Cancelled" if outcome.cause in ("deleted", "dependency") else "Failed"
