@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from lxml import etree
 
 from batchbus.refusal import Refused, printable
-from batchbus_aggregator.lml.jobs import JobRows, number_of
+from batchbus_aggregator.lml.jobs import JobRows, member_number
 from batchbus_aggregator.lml.markup import document
 from batchbus_aggregator.lml.raw import raw_lml, snapshot
 from batchbus_aggregator.lml.sheets import FOREIGN_JOBS, SYSTEM_TIME, Rows, pack, unpack
@@ -26,7 +26,7 @@ REQUEST = CASES / "lml/request.xml"
 LINES = (
     r'</?(objects|information|info|lml:lgui)>|<info oid="\w+" type="short">',
     r'<object id="(?!gpu)\w+" name="[^\s"]+" type="\w+"/>',
-    r' <data key="\w+" value="[^">]*(?<!=)"/>',
+    r' <data key="\w+" value="(?! )[^">]+(?<!=)"/>',
 )
 
 
@@ -143,10 +143,21 @@ def test_lml_says_what_runs_where(site):
         "2": ("Running", "None"),
         "30000000001": ("Running", "None"),
         "30000000002": ("Running", "None"),
-        "30000000003": ("Pending", "JobArrayTaskLimit"),
+        "3": ("Pending", "JobArrayTaskLimit"),
         "4": ("Pending", "JobHeldUser"),
     }
     assert jobs["2"]["starttime"] == f"{datetime.fromtimestamp(site.now):%Y-%m-%d %H:%M:%S}"
+
+
+def test_past_so_many_kinds_of_job_the_nodes_are_not_looked_at(monkeypatch):
+    monkeypatch.setattr("batchbus_aggregator.lml.reasons._NODE_LOOKS", 11)
+    site = Pipeline('[[quotas]]\nname = "few"\nusers = ["bob"]\nrunning = { ncpus = 4 }')
+    site.qsub("-l", "select=ncpus=8", "-l", "walltime=100")
+    for cores in (8, 7, 6):
+        site.qsub("-l", f"select=ncpus={cores}")
+    site.qsub("-l", "select=ncpus=5", user="bob")
+    reasons = [job["reason"] for job in objects(raw_lml(site.picture), "job").values()]
+    assert reasons == ["None", "Resources", "Resources", "Priority", "QOSResourceLimit"]
 
 
 def test_reservations_and_classes_are_listed(site):
@@ -167,7 +178,7 @@ def test_a_large_array_waits_as_one_job_and_counts_as_many(site):
 
 @given(st.integers(1, 10**15), st.integers(0, 2**31 - 1))
 def test_members_ids_are_above_jobs_and_below_other_clusters(job, index):
-    assert 10**10 <= number_of(job, index) < FOREIGN_JOBS
+    assert 10**10 <= member_number(job, index) < FOREIGN_JOBS
 
 
 def test_what_is_kept_between_snapshots_never_shows(site):
@@ -192,7 +203,7 @@ def test_views_have_tables_and_totals(site):
     text = views(sheets_of(site))
     active, other = (rows(text, f"org.eclipse.ptp.rm.lml.ui.{view}JobsView") for view in ("Active", "Inactive"))
     assert [row[0] for row in active] == ["2", "30000000001", "30000000002"]
-    assert [(row[0], row[5] == "?") for row in other] == [("1", False), ("4", True), ("30000000003", True)]
+    assert [(row[0], row[5] == "?") for row in other] == [("1", False), ("3", True), ("4", True)]
     assert rows(text, "users") == [["alice", "3", "1", "0", "14", "1"], ["bob", "0", "1", "1", "0", "1"]]
     assert rows(text, "queues") == [["workq", "3", "2", "1", "14", "2"]]
 
@@ -351,7 +362,7 @@ def test_system_time_advances_though_the_clock_does_not(site, tmp_path):
 def test_a_failed_write_leaves_the_folder_as_it_was(site, tmp_path):
     write_folder(tmp_path, sheets := sheets_of(site, accounts=True))
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    sheets[-1].values[-1] = "\ud800"
+    sheets[-1].rows[-1] += "\ud800"
     with pytest.raises(UnicodeError):
         write_folder(tmp_path, sheets)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -2,10 +2,18 @@ import json
 import os
 import subprocess
 
+import pytest
 from lxml import etree
 
 from batchbus import JobRequest
-from tests.cluster import CASES, until
+from batchbus.lml import LmlPage
+from tests.cluster import CASES, Cluster, until
+
+
+@pytest.fixture(scope="module")
+def lone_cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("lml")) as cluster:
+        yield cluster
 
 
 def names(text, kind):
@@ -32,27 +40,28 @@ def test_views_as_json(cluster):
     assert etree.fromstring(text.encode()).xpath("table/@contenttype") == ["jobs", "jobs", "users", "queues"]
 
 
-async def test_a_document_of_many_pages_reaches_the_command_and_the_client(own_cluster):
+async def test_a_document_of_many_pages_reaches_the_command_and_the_client(lone_cluster):
     # Names that do not compress fill more than one packed page.
     jobs = [JobRequest(script="", name=os.urandom(110).hex(), hold=True) for _ in range(7000)]
-    async with own_cluster.client() as client:
+    async with lone_cluster.client() as client:
         await client.submit_many(jobs)
-        texts = await client.lml(), own_cluster.run("batchbus", "lml").stdout
+        assert (await client.request("lml", {"packed": True}, LmlPage)).next
+        texts = await client.lml(), lone_cluster.run("batchbus", "lml").stdout
     for text in texts:
-        assert etree.fromstring(text.encode()).xpath("//data[@key='name']/@value")[:-1] == [job.name for job in jobs]
+        assert {job.name for job in jobs} <= set(etree.fromstring(text.encode()).xpath("//data[@key='name']/@value"))
 
 
-def test_the_drop_folder_outlasts_an_outage(own_cluster):
-    folder, errors = own_cluster.work / "drop", own_cluster.work / "errors"
+def test_the_drop_folder_outlasts_an_outage(lone_cluster):
+    folder, errors = lone_cluster.work / "drop", lone_cluster.work / "errors"
     command = ["batchbus", "lml", "--llview", folder, "--every", "1"]
     with open(errors, "w") as file:
-        writer = subprocess.Popen(command, env=own_cluster.env | {"BATCHBUS_TIMEOUT": "0.2"}, stderr=file)
+        writer = subprocess.Popen(command, env=lone_cluster.env | {"BATCHBUS_TIMEOUT": "0.2"}, stderr=file)
     try:
         until((folder / "datafiles.xml.ready").exists)
-        own_cluster.stop()
+        lone_cluster.stop()
         until(lambda: "will be tried again" in errors.read_text())
-        own_cluster.start(again=True).qsub("-h", script="true")
-        until(lambda: names((folder / "jobs_LML.xml").read_text(), "job") == ["1"])
+        job_id = lone_cluster.start(again=True).qsub("-h", script="true")
+        until(lambda: job_id.partition(".")[0] in names((folder / "jobs_LML.xml").read_text(), "job"))
     finally:
         writer.kill()
         writer.wait()

@@ -1,5 +1,6 @@
 """Jobs as LML's job and step objects."""
 
+import sys
 import time
 from collections.abc import Iterator
 from functools import lru_cache
@@ -19,11 +20,13 @@ _MOST_FINISHED = 5000
 _MEMBER_SCALE = 10**10
 _MOST_WAITING_OF_ARRAY = 1000
 _MOST_WAITING_MEMBERS = 20_000
-_KEYS = "job\tstep\tname\towner\tgroup\taccount\tqueuedate\tuserprio\tqueue\tqos\ttotalcores\ttotaltasks\ttotalgpus"
+_JOB = "job\tstep"
+_MEMBER = "job\tstep\tArrayJobId\tArrayTaskId"
+_KEYS = "\tname\towner\tgroup\taccount\tqueuedate\tuserprio\tqueue\tqos\ttotalcores\ttotaltasks\ttotalgpus"
 _STARTED = "\twall\tnumnodes\tstarttime\tdispatchdate\tvnodelist"
 _NOT_STARTED = "\twall\tnumnodes\tstarttime"
 _STATE = "\tendtime\tstate\tstatus\treason\tdetailedstatus\truntime"
-_MEMBER = "\tArrayJobId\tArrayTaskId"
+_SECONDS = [f"{second:02}" for second in range(60)]
 _word = lru_cache(10_000)(escaped)
 
 
@@ -33,13 +36,13 @@ def _minute(minute: int) -> str:
 
 
 def date(moment: float) -> str:
-    minute, second = divmod(int(moment), 60)
-    return f"{_minute(minute)}{second // 10}{second % 10}"
+    seconds = int(moment)
+    return _minute(seconds // 60) + _SECONDS[seconds % 60]
 
 
-def number_of(job: int, index: int) -> int:
+def member_number(job: int, index: int) -> int:
     """LLview puts ids into SQL unquoted, so a member needs an integer of its own."""
-    return job if index == WHOLE else ((job - 1) % (FOREIGN_JOBS // _MEMBER_SCALE - 1) + 1) * _MEMBER_SCALE + index
+    return ((job - 1) % (FOREIGN_JOBS // _MEMBER_SCALE - 1) + 1) * _MEMBER_SCALE + index
 
 
 def account_of(job: Job) -> str:
@@ -51,38 +54,52 @@ class JobRows:
 
     def __init__(self) -> None:
         self.finished: dict[JobKey, Job] = {}
-        self._known: dict[Job, tuple[int, str, str]] = {}  # A revision, the keys, and the values after the id.
+        self._known: dict[Job, tuple[int, str, str]] = {}  # A revision, the keys, and the start of the row.
         self._requests: dict[int, str] = {}
+        self._last_members: dict[int, int] = {}
 
     def add(self, rows: Rows, picture: Picture) -> None:
         self._follow_finished(picture)
         now, reasons, room = picture.now, SlurmReasons(picture), _MOST_WAITING_MEMBERS
-        before, self._known, self._requests = self._known, {}, {}
-        for job in chain(_live(picture), self.finished.values()):
-            entry = before.get(job)
+        known, self._requests, self._last_members = self._known, {}, {}
+        jobs = [*_live(picture), *self.finished.values()]
+        if len(known) > 1.25 * len(jobs):
+            known = self._known = {job: known[job] for job in jobs if job in known}
+        for job in jobs:
+            entry = known.get(job)
             if entry is None or entry[0] != job.revision:
-                entry = job.revision, *self._lasting(job)
-            self._known[job] = entry
-            _, keys, values = entry
+                entry = known[job] = self._lasting(job)
+            _, keys, row = entry
             if job.outcome:
                 # An array that began is shown by its members.
-                if job.members and job.members.began:
-                    continue
-            elif job.run:
-                values = f"{values}\t{int(now - job.run.started) if now > job.run.started else 0}"
-            else:
-                reason, detail = reasons.of(job)
-                values = f"{values}\t{reason}\t{detail}\t0"
-            if job.index != WHOLE:
-                rows[keys + _MEMBER].append(_member(job.id, job.index, values))
-            elif not job.members or job.outcome:
-                number = str(job.id)
-                rows[keys].append(f"j{number}\t{number}\t{number}\t{values}")
-            elif (count := len(job.members.waiting)) <= min(room, _MOST_WAITING_OF_ARRAY):
-                room -= count
-                rows[keys + _MEMBER] += (_member(job.id, index, values) for index in job.members.waiting)
-            else:
-                rows[keys + "\tmembers"].append(f"j{job.id}\t{job.id}\t{job.id}\t{values}\t{count}")
+                if not (job.members and job.members.began):
+                    rows[keys].append(row)
+            elif run := job.run:
+                rows[keys].append(f"{row}\t{int(now - run.started) if now > run.started else 0}")
+            elif not job.members:
+                rows[keys].append(f"{row}\t{reasons.of(job)}\t0")
+            elif waiting := job.members.waiting:
+                keys = keys.replace(_JOB, _MEMBER, 1)
+                shared = f"{row.removeprefix(self._identity(job, WHOLE))}\t{reasons.of(job)}\t0"
+                if len(waiting) <= min(room, _MOST_WAITING_OF_ARRAY):
+                    room -= len(waiting)
+                    rows[keys] += (self._identity(job, index) + shared for index in waiting)
+                else:
+                    last = self._identity(job, waiting.ranges[-1][-1])
+                    rows[keys + "\tmembers"].append(f"{last}{shared}\t{len(waiting)}")
+
+    def number(self, job: Job, index: int) -> int:
+        """An array's last member has the array's own, as in Slurm. LLview finds arrays by it."""
+        if index == WHOLE:
+            return job.id
+        if job.id not in self._last_members:
+            assert job.spec.array
+            self._last_members[job.id] = max(range(*part)[-1] for part in job.spec.array.ranges)
+        return job.id if index == self._last_members[job.id] else member_number(job.id, index)
+
+    def _identity(self, job: Job, index: int) -> str:
+        number = str(self.number(job, index))
+        return f"j{number}\t{number}\t{number}" + ("" if index == WHOLE else f"\t{job.id}\t{index}")
 
     def _follow_finished(self, picture: Picture) -> None:
         since = picture.now - _FINISHED_SECONDS
@@ -91,12 +108,13 @@ class JobRows:
         jobs = [*self.finished.values(), *reversed(new)][-_MOST_FINISHED:]
         self.finished = {job.key: job for job in jobs if job.modified >= since}
 
-    def _lasting(self, job: Job) -> tuple[str, str]:
+    def _lasting(self, job: Job) -> tuple[int, str, str]:
         spec, request, run, user = job.spec, job.request, job.run, _word(job.origin.user)
         asked = self._requests.get(id(request)) or self._requests.setdefault(id(request), _asked(request))
-        keys = _KEYS
+        keys = (_JOB if job.index == WHOLE else _MEMBER) + _KEYS
         values = (
-            f"{_word(spec.name)}\t{user}\t{_word(spec.group) or user}\t{_word(account_of(job))}\t"
+            f"{self._identity(job, job.index)}\t{escaped(spec.name)}\t{user}\t"
+            f"{_word(spec.group) or user}\t{_word(account_of(job))}\t"
             f"{date(job.origin.time)}\t{spec.priority}\t{asked}"
         )
         if spec.depend:
@@ -121,14 +139,14 @@ class JobRows:
             values += f"\t{date(run.end) if run.walltime else 'Unknown'}\tRunning\tRUNNING\tNone\tQUEUED_ACTIVE"
         else:
             values += "\tUnknown\tPending\tSUBMITTED"
-        return keys + _STATE, values
+        return job.revision, sys.intern(keys + _STATE), values
 
 
-def add_step(rows: Rows, job: Job) -> None:
+def add_step(rows: Rows, job: Job, number: int) -> None:
     """LLview takes a job's exit status from the step that stands for all of it."""
     if not job.run:
         return
-    number, cpus = number_of(job.id, job.index), cpus_by_node(job)
+    cpus = cpus_by_node(job)
     status = (job.outcome.exit_status or 0) if job.outcome else 0
     data = {
         "jobid": number,
@@ -152,15 +170,8 @@ def add_step(rows: Rows, job: Job) -> None:
 
 
 def _live(picture: Picture) -> Iterator[Job]:
-    for job in picture.live_jobs():
-        if job.members:
-            yield from job.members.running.values()
-        yield job
-
-
-def _member(job: int, index: int, values: str) -> str:
-    number = number_of(job, index)
-    return f"j{number}\t{number}\t{number}\t{values}\t{job}\t{index}"
+    members = (job for job in picture.state.running.values() if job.index != WHOLE)
+    return chain(picture.state.jobs.values(), picture.undecided.values(), members)
 
 
 def _asked(request: Request) -> str:

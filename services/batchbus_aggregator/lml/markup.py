@@ -20,7 +20,7 @@ def document(
             f'<object id="{oid}" name="{name}" type="{kind}" color="{paint(name)}"/>\n'
             if paint
             else f'<object id="{oid}" name="{name}" type="{kind}"/>\n'
-            for oid, name in zip(sheet.ids, sheet.names, strict=True)
+            for oid, name, *_ in (row.split("\t", 2) for row in sheet.rows)
         )
     yield "</objects>\n<information>\n"
     for sheet in sheets:
@@ -34,10 +34,9 @@ def _infos(sheet: Sheet) -> Iterator[str]:
     lines = "".join(f' <data key="{key}" value="\t"/>\n' for key in sheet.keys)
     opening, *after = f'<info oid="\t" type="short">\n{lines}</info>\n'.split("\t")
     between = [*after[:-1], after[-1] + opening]
-    step = sheet.width * _OBJECTS_AT_ONCE
-    for start in range(0, len(sheet.values), step):
-        values = sheet.values[start : start + step]
-        del values[1 :: sheet.width]
+    for start in range(0, len(sheet.rows), _OBJECTS_AT_ONCE):
+        values = "\t".join(sheet.rows[start : start + _OBJECTS_AT_ONCE]).split("\t")
+        del values[1 :: len(sheet.keys) + 2]  # The names.
         parts = [opening] * (2 * len(values) + 1)
         parts[1::2] = values
         parts[2::2] = between * (len(values) // len(between))

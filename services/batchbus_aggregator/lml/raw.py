@@ -93,7 +93,7 @@ def _class(queue: Queue) -> dict[str, object]:
 
 def _add_accounts(rows: Rows, picture: Picture, jobs: JobRows) -> None:
     for job in chain(picture.state.running.values(), jobs.finished.values()):
-        add_step(rows, job)
+        add_step(rows, job, jobs.number(job, job.index))
     projects: defaultdict[str, set[str]] = defaultdict(set)
     for job in chain(picture.live_jobs(), jobs.finished.values()):
         projects[job.origin.user].add(account_of(job))

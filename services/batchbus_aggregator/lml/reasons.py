@@ -2,7 +2,7 @@
 
 from batchbus import reasons
 from batchbus.jobs import Job
-from batchbus.waiting import limit_obstacle, own_obstacle
+from batchbus.waiting import limit_obstacle, over_quota, own_obstacle
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews
 
@@ -37,23 +37,28 @@ class SlurmReasons:
         self._looks = _NODE_LOOKS // (len(picture.state.nodes) + 10)
         self._shared: dict[tuple[str, str, str, str], str] = {}
 
-    def of(self, job: Job) -> tuple[str, str]:
-        """Its reason and its detailed status."""
+    def of(self, job: Job) -> str:
+        """Its reason and its detailed status, parted by a tab."""
         picture = self._picture
         if job.holds:
-            return ("JobHeldUser", "USER_ON_HOLD") if job.holds == "u" else ("JobHeldAdmin", "SYSTEM_ON_HOLD")
+            return "JobHeldUser\tUSER_ON_HOLD" if job.holds == "u" else "JobHeldAdmin\tSYSTEM_ON_HOLD"
         if own := own_obstacle(job, picture.now):
-            return _WORDS[type(own)], "SYSTEM_ON_HOLD" if job.unmet else "QUEUED_ACTIVE"
-        if job.id in picture.undecided:
-            return "None", "QUEUED_ACTIVE"
-        if picture.state.hold and picture.state.hold.job == job.id:
-            return "Resources", "QUEUED_ACTIVE"
-        key = job.origin.user, job.spec.project, job.request.queue, job.request.shape
-        return self._shared.get(key) or self._shared.setdefault(key, self._find(job)), "QUEUED_ACTIVE"
+            word = _WORDS[type(own)]
+        elif job.id in picture.undecided:
+            word = "None"
+        elif picture.state.hold and picture.state.hold.job == job.id:
+            word = "Resources"
+        else:
+            key = job.origin.user, job.spec.project, job.request.queue, job.request.shape
+            word = self._shared.get(key) or self._shared.setdefault(key, self._find(job))
+        return f"{word}\t{'SYSTEM_ON_HOLD' if job.unmet else 'QUEUED_ACTIVE'}"
 
     def _find(self, job: Job) -> str:
         state = self._picture.state
-        if limit := limit_obstacle(state, job, self._picture.now):
+        # What whole nodes cost under a quota takes a look at the nodes too.
+        costly = job.request.place.exclusive and state.quotas.accounts(job)
+        limit = over_quota(state, job, job.request.usage) if costly else limit_obstacle(state, job, self._picture.now)
+        if limit:
             return _WORDS[type(limit)]
         if self._looks:
             self._looks -= 1

@@ -5,14 +5,17 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from html import unescape
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from batchbus.refusal import printable
 
-# The older of LLview's readers drops a key that has "!--" in it, and a final "=".
-_ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "!--": "!&#45;-", "=": "&#61;"}
-_SPECIAL = re.compile(r'[&<>"]|!--|=$')
+# The older of LLview's readers drops a key that has "!--" in it, a final "=" and a first space.
+_ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "!--": "!&#45;-", "=": "&#61;", " ": "&#32;"}
+_SPECIAL = re.compile(r'[&<>"]|!--|=$|^ ')
+_PLAIN = {escape: text for text, escape in _ESCAPES.items()}
+_ESCAPED = re.compile("|".join(_PLAIN))
+_is_word = re.compile(r"[\w.-]*", re.ASCII).fullmatch
 SYSTEM_TIME = "%m/%d/%y-%H:%M:%S"
 MISSING = "?"
 # Ids from here up are for other clusters' jobs. SQL's integers end at 9.2e18.
@@ -21,51 +24,54 @@ FOREIGN_JOBS = 8 * 10**18
 
 def escaped(text: str) -> str:
     """Fit for an attribute. It has no tab or newline, so those can part values."""
-    return text if text.isalnum() else _SPECIAL.sub(lambda match: _ESCAPES[match[0]], printable(text))
+    return text if _is_word(text) else _SPECIAL.sub(lambda match: _ESCAPES[match[0]], printable(text))
 
 
 def plain(value: str) -> str:
-    return unescape(value)
+    return _ESCAPED.sub(lambda match: _PLAIN[match[0]], value) if "&" in value else value
 
 
-class Sheet(NamedTuple):
-    """Objects of one type that have the same keys. For each, `values` has its id, its name and its data, escaped."""
+@dataclass
+class Sheet:
+    """Objects of one type that have the same keys. A row is an id, a name and data, escaped and parted by tabs."""
 
     type: str
     keys: list[str]
-    values: list[str]
-
-    @property
-    def width(self) -> int:
-        return len(self.keys) + 2
+    rows: list[str]
 
     @property
     def ids(self) -> list[str]:
-        return self.values[:: self.width]
+        return self._at(0)
 
     @property
     def names(self) -> list[str]:
-        return self.values[1 :: self.width]
+        return self._at(1)
 
     def column(self, key: str) -> list[str]:
-        if key not in self.keys:
-            return [MISSING] * (len(self.values) // self.width)
-        return self.values[self.keys.index(key) + 2 :: self.width]
+        return self._at(self.keys.index(key) + 2) if key in self.keys else [MISSING] * len(self.rows)
+
+    def _at(self, place: int) -> list[str]:
+        return self._values[place :: len(self.keys) + 2]
+
+    @cached_property
+    def _values(self) -> list[str]:
+        return "\t".join(self.rows).split("\t") if self.rows else []
 
 
 class Rows(defaultdict[str, list[str]]):
-    """Sheets in the making: under a type and its keys, a row for each object, all parted by tabs."""
+    """Sheets in the making: the rows, under their type and keys parted by tabs."""
 
     def __init__(self) -> None:
         super().__init__(list)
 
     def add(self, kind: str, oid: str, name: str, data: Mapping[str, object]) -> None:
-        # LLview loses an object's attribute that has a space in it.
-        row = [oid, escaped(name).replace(" ", "_"), *map(escaped, map(str, data.values()))]
+        # An empty value upsets PTP's reader, and LLview's loses an object's attribute that has a space in it.
+        data = {key: value for key, value in data.items() if key and value != ""}
+        row = [oid, escaped(name.replace(" ", "_")), *map(escaped, map(str, data.values()))]
         self["\t".join([kind, *map(escaped, data)])].append("\t".join(row))
 
     def text(self) -> str:
-        return "\n".join(part for head, rows in self.items() if rows for part in (head, "\t".join(rows)))
+        return "\n".join(line for head, rows in self.items() if rows for line in (head, *rows, ""))
 
     def sheets(self) -> list[Sheet]:
         return _sheets(self.text())
@@ -88,5 +94,11 @@ def column(sheets: Iterable[Sheet], key: str) -> list[str]:
 
 
 def _sheets(text: str) -> list[Sheet]:
-    lines = (line.split("\t") for line in text.split("\n") if line)
-    return [Sheet(head[0], head[1:], next(lines)) for head in lines]
+    sheets = []
+    lines, start = text.split("\n"), 0
+    while start < len(lines) - 1:
+        end = lines.index("", start)
+        kind, *keys = lines[start].split("\t")
+        sheets.append(Sheet(kind, keys, lines[start + 1 : end]))
+        start = end + 1
+    return sheets

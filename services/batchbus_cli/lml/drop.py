@@ -42,10 +42,10 @@ def write_folder(folder: Path, sheets: list[Sheet]) -> None:
 
 def _advance_clock(system: Sheet, previous: Path) -> None:
     """A time that LLview has seen breaks its index, and one comes again within a second or when clocks go back."""
-    place = system.keys.index("system_time") + 2
-    now = datetime.strptime(system.values[place], SYSTEM_TIME)
+    (stamp,) = system.column("system_time")
+    now = datetime.strptime(stamp, SYSTEM_TIME)
     with suppress(OSError, ValueError):
         written = previous.read_text("utf-8").partition('key="system_time" value="')[2].partition('"')[0]
         last = datetime.strptime(written, SYSTEM_TIME)
         if now <= last < now + timedelta(days=1):
-            system.values[place] = (last + timedelta(seconds=1)).strftime(SYSTEM_TIME)
+            system.rows[0] = system.rows[0].replace(stamp, (last + timedelta(seconds=1)).strftime(SYSTEM_TIME))

@@ -78,4 +78,4 @@ def _totals(jobs: list[Sheet], by: str) -> Sheet:
             totals[name][f"{state}cores"] += count * int(number_in(cores) or 0)
             totals[name]["held"] += count * detail.endswith("_ON_HOLD")
     rows = (["", name, name, *(str(totals[name][key]) for key in TOTAL_KEYS[1:])] for name in sorted(totals))
-    return Sheet("total", list(TOTAL_KEYS), [value for row in rows for value in row])
+    return Sheet("total", list(TOTAL_KEYS), ["\t".join(row) for row in rows])

@@ -20,7 +20,7 @@ _PALETTE = [
 
 
 def full_lml(sheets: list[Sheet], layout: Layout) -> Iterator[str]:
-    return document([Sheet("job", [], [FREE, _FREE_NAME]), *sheets], _views(sheets, layout), _colour)
+    return document([Sheet("job", [], [f"{FREE}\t{_FREE_NAME}"]), *sheets], _views(sheets, layout), _colour)
 
 
 def _colour(name: str) -> str:
