@@ -150,14 +150,13 @@ def test_lml_says_what_runs_where(site):
 
 
 def test_past_so_many_kinds_of_job_the_nodes_are_not_looked_at(monkeypatch):
-    monkeypatch.setattr("batchbus_aggregator.lml.reasons._NODE_LOOKS", 11)
-    site = Pipeline('[[quotas]]\nname = "few"\nusers = ["bob"]\nrunning = { ncpus = 4 }')
-    site.qsub("-l", "select=ncpus=8", "-l", "walltime=100")
-    for cores in (8, 7, 6):
-        site.qsub("-l", f"select=ncpus={cores}")
+    monkeypatch.setattr("batchbus_aggregator.lml.reasons._NODE_LOOKS", 10)
+    site = Pipeline('[[quotas]]\nname = "few"\nusers = ["bob"]\nrunning = { ncpus = 4 }', nodes=())
+    for user, cores in (("alice", 8), ("alice", 7), ("alice", 8), ("bob", 4)):
+        site.qsub("-l", f"select=ncpus={cores}", user=user)
     site.qsub("-l", "select=ncpus=5", user="bob")
     reasons = [job["reason"] for job in objects(raw_lml(site.picture), "job").values()]
-    assert reasons == ["None", "Resources", "Resources", "Priority", "QOSResourceLimit"]
+    assert reasons == ["NodeDown", "Resources", "NodeDown", "Resources", "QOSResourceLimit"]
 
 
 def test_reservations_and_classes_are_listed(site):

@@ -41,8 +41,8 @@ def table(sheets: list[Sheet], wanted: Table) -> Iterator[str]:
         yield f' <column id="{cid}" name="{key}" sort="{sort}" type="{need}"/>\n'
     # A total is not an object, so its row names none.
     form = (" <row%.0s>\n" if by else ' <row oid="%s">\n') + '  <cell value="%s"/>\n' * len(shown) + " </row>\n"
-    lines = list(zip(ids, *(cells[key] for key in shown), strict=True))
-    yield "".join([form % lines[row] for row in rows])
+    chosen = [map(values.__getitem__, rows) for values in (ids, *(cells[key] for key in shown))]
+    yield "".join(map(form.__mod__, zip(*chosen, strict=True)))
     yield "</table>\n"
 
 
