@@ -1,0 +1,67 @@
+"""Why jobs wait, in Slurm's words, which are the only ones that LLview knows."""
+
+from batchbus import reasons
+from batchbus.jobs import Job
+from batchbus.waiting import limit_obstacle, over_quota, own_obstacle
+from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.views import JobViews
+
+_NODE_LOOKS = 20_000
+_WORDS: dict[type, str] = {
+    reasons.Depends: "Dependency",
+    reasons.NotBefore: "BeginTime",
+    reasons.ArrayFull: "JobArrayTaskLimit",
+    reasons.QueueGone: "PartitionInactive",
+    reasons.QueueStopped: "PartitionDown",
+    reasons.OverQuota: "QOSResourceLimit",
+    reasons.SiteRequirements: "QOSResourceLimit",
+    reasons.NotInProject: "InvalidAccount",
+    reasons.NoMatch: "BadConstraints",
+    reasons.BehindHold: "Priority",
+    reasons.NotBegun: "Reservation",
+    reasons.ReservationFull: "Resources",
+    reasons.Reserved: "ReqNodeNotAvail",
+    reasons.PoolShort: "Licenses",
+    reasons.NoNodes: "NodeDown",
+    reasons.NodesAway: "ReqNodeNotAvail",
+    reasons.NoRoom: "Resources",
+}
+
+
+class SlurmReasons:
+    """For one snapshot. A reason that lies in the nodes takes a look at all of them, so only so many are sought."""
+
+    def __init__(self, picture: Picture) -> None:
+        self._picture = picture
+        self._views = JobViews(picture)
+        self._looks = _NODE_LOOKS // (len(picture.state.nodes) + 10)
+        self._shared: dict[tuple[str, str, str, str], str] = {}
+
+    def of(self, job: Job) -> str:
+        """Its reason and its detailed status, parted by a tab."""
+        picture = self._picture
+        if job.holds:
+            return "JobHeldUser\tUSER_ON_HOLD" if job.holds == "u" else "JobHeldAdmin\tSYSTEM_ON_HOLD"
+        if own := own_obstacle(job, picture.now):
+            word = _WORDS[type(own)]
+        elif job.id in picture.undecided:
+            word = "None"
+        elif picture.state.hold and picture.state.hold.job == job.id:
+            word = "Resources"
+        else:
+            key = job.origin.user, job.spec.project, job.request.queue, job.request.shape
+            word = self._shared.get(key) or self._shared.setdefault(key, self._find(job))
+        return f"{word}\t{'SYSTEM_ON_HOLD' if job.unmet else 'QUEUED_ACTIVE'}"
+
+    def _find(self, job: Job) -> str:
+        state = self._picture.state
+        # What whole nodes cost under a quota takes a look at the nodes too.
+        costly = job.request.place.exclusive and state.quotas.accounts(job)
+        limit = over_quota(state, job, job.request.usage) if costly else limit_obstacle(state, job, self._picture.now)
+        if limit:
+            return _WORDS[type(limit)]
+        if self._looks:
+            self._looks -= 1
+            return _WORDS.get(type(self._views.reason(job)), "None")
+        # Slurm says the same of every job behind the first that it could not start.
+        return "Priority" if state.hold else "Resources"
