@@ -10,7 +10,8 @@ from statistics import median
 
 from batchbus import JobRequest
 from tests.benchmarks.figures import Row, seconds
-from tests.cluster import Cluster
+from tests.benchmarks.jobs import baseline
+from tests.cluster import Cluster, until
 
 
 def milliseconds(cluster, *commands, runs=40):
@@ -49,9 +50,29 @@ def measure():
         yield Row("python -c pass", python, "ms")
         for what, taken in zip(("qsub SCRIPT", "qstat ID"), ours, strict=True):
             yield Row(what, taken, "ms", taken / python, "python -c pass")
+        spawn = baseline()
         for count in (10_000, 100_000):
-            cluster.run("qdel", *cluster.run("qselect").stdout.split())
-            yield Row(f"batchbus submit --jsonl, {count:,} jobs", bulk(cluster, count), "a second")
-            yield Row(f"qstat, {count:,} waiting jobs", milliseconds(cluster, ["qstat"], runs=5)[0], "ms")
-        rates = [asyncio.run(single_submits(cluster)) for _ in range(3)]
-        yield Row("Client.submit, 64 in flight", median(rates), "a second")
+            rates = []
+            for _ in range(3):
+                cluster.run("qdel", "all")
+                rates.append(bulk(cluster, count))
+            rate = median(rates)
+            yield Row(f"batchbus submit --jsonl, {count:,} jobs", rate, "a second", rate / spawn, "the spawn baseline")
+        yield Row("qstat, 100,000 waiting jobs", milliseconds(cluster, ["qstat"], runs=5)[0], "ms")
+
+
+def with_routers(count):
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder) as cluster:
+        logs = ["router", *(f"router-{number + 2}" for number in range(count - 1))]
+        for log in logs[1:]:
+            cluster.serve("router")
+            until(lambda log=log: any(line["event"] == "serving" for line in cluster.log(log)))
+        rate = asyncio.run(single_submits(cluster, 10_000))
+        return rate, min(sum(line["event"] == "admitted" for line in cluster.log(log)) for log in logs) / 100
+
+
+def measure_routers():
+    one, _, three, least = map(median, zip(*((*with_routers(1), *with_routers(3)) for _ in range(3)), strict=True))
+    yield Row("single submits, 64 in flight, one router", one, "a second")
+    yield Row("  three routers", three, "a second", three / one, "one")
+    yield Row("  the least that one of the three took", least, "%")

@@ -1,11 +1,11 @@
 """Real jobs, end to end: from the start of the submitting command to the end of the wait."""
 
 import json
-import math
 import os
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from statistics import median
 
 from tests.benchmarks.figures import Row, seconds
@@ -16,10 +16,10 @@ JOBS = 8000
 RUNS = 3
 DISCARD = {"stdout": "/dev/null", "stderr": "/dev/null"}
 KINDS = {
-    "/bin/true jobs, output discarded": [{"command": ["/bin/true"]} | DISCARD] * JOBS,
-    "/bin/true jobs, two output files each": [{"command": ["/bin/true"]}] * JOBS,
-    "/bin/true array members, output discarded": [{"command": ["/bin/true"], "array": f"1-{JOBS}"} | DISCARD],
-    "one-line sh scripts, output discarded": [{"script": "#!/bin/sh\ntrue\n", "shell": "/bin/sh"} | DISCARD] * JOBS,
+    "commands": [{"command": ["/bin/true"]} | DISCARD] * JOBS,
+    "with output": [{"command": ["/bin/true"]}] * JOBS,
+    "array": [{"command": ["/bin/true"], "array": f"1-{JOBS}"} | DISCARD],
+    "scripts": [{"script": "#!/bin/sh\ntrue\n", "shell": "/bin/sh"} | DISCARD] * JOBS,
 }
 
 
@@ -50,22 +50,16 @@ def shared_rate(people, users):
         return JOBS / seconds(lambda: list(threads.map(run, users)))
 
 
-def measure_sharing():
-    if os.getuid() != 0:
-        yield Row("multi-user mode: not measured, as it needs root", math.nan, "")
-        return
-    with People() as people:
-        groups = [people.alice], [people.alice, people.bob, people.carol]
-        runs = [(rate(next(iter(KINDS.values()))), *(shared_rate(people, g) for g in groups)) for _ in range(RUNS)]
-    private, *shared = map(median, zip(*runs, strict=True))
-    yield Row(f"{JOBS:,} /bin/true jobs, private cluster", private, "a second")
-    for users, ours in zip(("one user", "three users"), shared, strict=True):
-        yield Row(f"the same with --multi-user, {users}", ours, "a second", ours / private, "the private cluster")
-
-
 def measure():
-    runs = [(baseline(), *map(rate, KINDS.values())) for _ in range(RUNS)]
-    spawn, *rates = map(median, zip(*runs, strict=True))
-    yield Row("spawn baseline: seq 3000 | xargs -P64 -n1 /bin/true", spawn, "a second")
-    for kind, ours in zip(KINDS, rates, strict=True):
-        yield Row(f"{JOBS:,} {kind}", ours, "a second", ours / spawn, "the baseline")
+    kinds = {"with two output files each": lambda: rate(KINDS["with output"])}
+    with People() if os.getuid() == 0 else nullcontext() as people:
+        if people:
+            kinds["--multi-user, one user"] = lambda: shared_rate(people, [people.alice])
+            kinds["--multi-user, three users"] = lambda: shared_rate(people, [people.alice, people.bob, people.carol])
+        runs = [(rate(KINDS["commands"]), *(run() for run in kinds.values())) for _ in range(RUNS)]
+    private, *others = map(median, zip(*runs, strict=True))
+    yield Row(f"{JOBS:,} /bin/true jobs on a private cluster", private, "a second")
+    for kind, ours in zip(kinds, others, strict=True):
+        yield Row(f"  {kind}", ours, "a second", ours / private, "that")
+    if not people:
+        yield Row("  --multi-user", None, "", against="it needs root")

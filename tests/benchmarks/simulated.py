@@ -16,10 +16,19 @@ from batchbus.catalog import NodeScripts
 from batchbus.credential import Credential
 from batchbus.jobs import Outcome
 from batchbus.orders import HEARTBEAT_SECONDS, Holding, Orders, Report
-from tests.cluster import ROOT, Cluster, until
+from tests.cluster import ROOT, Cluster, connected
 
 DONE = Outcome("exit", 0)
 DECLARED = {"ncpus": "64", "mem": "256gb"}
+
+
+def admit_simulator(cluster):
+    """One credential speaks for every node, which batchbus itself never issues."""
+    config = json.loads((path := cluster.folder / "nats/nats.conf").read_text())
+    credential = Credential.read(cluster.folder / "many.json")
+    config["accounts"]["BATCHBUS"]["users"].append({"user": credential.user, "password": credential.password})
+    path.write_text(json.dumps(config))
+    cluster.process("nats-server").send_signal(signal.SIGHUP)
 
 
 @contextmanager
@@ -27,21 +36,59 @@ def simulated_cluster(folder, count, site=""):
     """Its one real node has no cpus."""
     with Cluster(folder, site, ["real:ncpus=0:mem=0"]) as cluster:
         credential = msgspec.structs.replace(cluster.credential("node-real"), user="many", password=secrets.token_hex())
-        config = json.loads((path := cluster.folder / "nats/nats.conf").read_text())
-        config["accounts"]["BATCHBUS"]["users"].append({"user": credential.user, "password": credential.password})
-        path.write_text(json.dumps(config))
         (cluster.folder / "many.json").write_bytes(msgspec.json.encode(credential))
-        cluster.process("nats-server").send_signal(signal.SIGHUP)
+        admit_simulator(cluster)
         command = [sys.executable, "-m", "tests.benchmarks.simulated", cluster.folder / "many.json", str(count)]
-        cluster.simulator = cluster.spawn("simulated", command, PYTHONPATH=str(ROOT))
+        cluster.spawn("simulated", command, PYTHONPATH=str(ROOT))
 
-        def joined():
-            return (
-                json.loads(cluster.run("batchbus", "status", "--json", status=None).stdout)["nodes"]["usable"] > count
-            )
+        async def joined():
+            async with cluster.client() as client:
+                while (await client.status()).nodes["usable"] <= count:
+                    await asyncio.sleep(0.2)
 
-        until(joined, 120)
+        asyncio.run(joined())
         yield cluster
+
+
+class Users:
+    """Many users' requests, sent as the gate would send them."""
+
+    def __init__(self, cluster, count, prefix="user"):
+        self._credential, self._names = cluster.credential("gate"), [f"{prefix}{number}" for number in range(count)]
+
+    def requests(self, jobs_of):
+        """Encoded beforehand, 1,000 jobs in each, with the users taking turns."""
+        jobs = {name: jobs_of(number) for number, name in enumerate(self._names)}
+        return [
+            (name, msgspec.json.encode({"jobs": own[start : start + 1000], "workdir": "/"}))
+            for start in range(0, len(jobs[self._names[0]]), 1000)
+            for name, own in jobs.items()
+        ]
+
+    def submit(self, requests):
+        self._ask("submit", requests, 4)
+
+    def wait(self):
+        self._ask("wait", [(name, b'{"timeout": 50}') for name in self._names], 1, b'"done":true')
+
+    def settle(self):
+        """Returns once the negotiator has taken all that was submitted, as a command follows the same streams."""
+        self._ask("hold", [(self._names[0], b'{"ids": ["999999999"], "key": "settle"}')], 1, b"Unknown Job")
+
+    def _ask(self, verb, requests, in_flight, wanted=b'"ids"'):
+        async def send(bus, left):
+            for name, data in left:
+                while wanted not in (
+                    reply := await bus.request(f"{self._credential.requests}.{name}.{verb}", data, 300)
+                ):
+                    assert verb != "submit", reply
+
+        async def send_all():
+            async with connected(self._credential) as bus:
+                left = iter(requests)
+                await asyncio.gather(*(send(bus, left) for _ in range(in_flight)))
+
+        uvloop.run(send_all())
 
 
 async def simulate(credential, count):
