@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from batchbus import events
 from batchbus.api import Explanation, Happening
 from batchbus.ids import WHOLE
-from batchbus.jobs import DELETED_STATUS, NO_LIMIT, Job, Outcome
+from batchbus.jobs import DELETED_STATUS, NO_LIMIT, Job, JobKey, Outcome
 from batchbus.reasons import OnHold, QueueGone, QueueStopped, ServiceDown, clock
 from batchbus.refusal import Code, Refused
 from batchbus.scheduling.decisions import Decisions
@@ -19,24 +19,133 @@ from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews, ending
 
 _STARTS_PER_STEP = 500
+_REVIEWS_PER_STEP = 5000
 _NO_ESTIMATE = "Its start cannot be estimated: "
+
+
+class LookAhead:
+    """The scheduler at work on a copy of the state. What it says is true wherever its steps are left off."""
+
+    def __init__(self, picture: Picture) -> None:
+        self.starts: dict[JobKey, float] = {}  # An array's is that of its next member.
+        self.reached = picture.now
+        self._state = picture.state.fork()
+        self._last_id, self._copied = picture.state.last_id, picture.state.time
+        self._over = False
+
+    def knows(self, job: Job) -> bool:
+        """Whether the copy had the job as it is now."""
+        return job.id <= self._last_id and job.modified <= self._copied
+
+    def has_decided(self, job: Job) -> bool:
+        return self._over or job.key in self.starts or job.id not in self._state.jobs
+
+    def estimate(self, job: Job) -> tuple[float | None, str]:
+        if start := self.starts.get(job.key):
+            return start, f"Estimated start: {clock(start)}, if the jobs before it use all their time and no more come."
+        if not self.has_decided(job):
+            return None, f"It should start after {clock(self.reached)}: too many jobs go first to say more."
+        if job.id in self._state.jobs:
+            why = _what_remains(self._state, self._state.jobs[job.id])
+        elif job.request.reservation:
+            why = "its reservation ends first"
+        else:
+            why = "what it depends on would have to go otherwise"
+        return None, f"{_NO_ESTIMATE}{why}."
+
+    def steps(self) -> Iterator[None]:
+        state = self._state
+        decisions = Decisions(state)
+        scheduler = Scheduler(decisions)
+        now = decisions.now = self.reached
+        ends: list[tuple[float, JobKey, int]] = []
+
+        def note_ends(running: list[Job]) -> None:
+            for job in running:
+                assert job.run
+                heapq.heappush(ends, (now if job.run.stop else job.run.end, job.key, job.attempts))
+
+        # A new scheduler looks at every job, which is too much for one step.
+        unseen = [*decisions.changed, *(job for job in state.running.values() if job.index != WHOLE)]
+        for first in range(0, len(unseen), _REVIEWS_PER_STEP):
+            decisions.changed = dict.fromkeys(unseen[first : first + _REVIEWS_PER_STEP])
+            note_ends(scheduler.settle())
+            yield
+        while True:
+            decisions.events.clear()
+            note_ends(scheduler.settle())
+            note_ends(started := scheduler.start_jobs(_STARTS_PER_STEP))
+            for job in started:
+                self.starts.setdefault(job.key, now)
+                self.starts.setdefault((job.id, WHOLE), now)
+            yield
+            if scheduler.busy:
+                continue
+            now = decisions.now = max(now, min(ends[0][0] if ends else math.inf, scheduler.next_time()))
+            if now >= NO_LIMIT:
+                self._over = True
+                yield
+                return
+            self.reached = now
+            while ends and ends[0][0] <= now:
+                _, key, attempt = heapq.heappop(ends)
+                if (due := state.running.get(key)) and due.run and due.attempts == attempt:
+                    again = due.run.stop and due.run.stop.rerun
+                    outcome = Outcome("exit", DELETED_STATUS if due.run.stop else 0)
+                    decisions.make(events.Requeued(*key) if again else events.Ended(due.id, outcome, due.index))
+
+
+class Explainer:
+    """For one read. Jobs that ask for the same thing share one look at the nodes."""
+
+    def __init__(self, picture: Picture) -> None:
+        self.views = JobViews(picture)
+        self._picture = picture
+        self._never: dict[tuple[str, str, int], bool] = {}
+
+    def needs_estimate(self, job: Job) -> bool:
+        """Whether it waits for something that time alone may bring."""
+        if not waits(job) or isinstance(self.views.reason(job), OnHold | QueueGone | QueueStopped | ServiceDown):
+            return False
+        key = job.origin.user, job.spec.project, id(job.request)
+        if key not in self._never:
+            self._never[key] = bool(never_runs(self._picture.state, job))
+        return not self._never[key]
+
+    def explanation(self, job: Job, full: bool = False) -> Explanation:
+        """All but what takes a look ahead."""
+        explanation = Explanation(self.views.view(job, full), _history(self._picture, job))
+        if waits(job) and not self.needs_estimate(job):
+            explanation.estimate = _NO_ESTIMATE + "it will not start until that changes."
+        return explanation
 
 
 def explain(picture: Picture, job_id: str) -> tuple[Explanation, Iterator[None]]:
     """Each step of the iterator improves the explanation's estimate, which is true wherever it is left off."""
+    job, explainer = one_job(picture, job_id), Explainer(picture)
+    explanation = explainer.explanation(job)
+    return explanation, _improve(LookAhead(picture), job, explanation) if explainer.needs_estimate(job) else iter(())
+
+
+def one_job(picture: Picture, job_id: str) -> Job:
     job, indices = picture.named(job_id)
-    if indices is not None:
-        if len(indices) > 1:
-            raise Refused(Code.BAD_VALUE, f"{job_id[:80]} names several members", "name one, or the whole array")
-        job = picture.member(job, indices.first())
-    views = JobViews(picture)
-    explanation = Explanation(views.view(job), _history(picture, job))
-    if job.outcome or job.run or (job.members and not job.members.waiting):
-        return explanation, iter(())
-    if isinstance(views.reason(job), OnHold | QueueGone | QueueStopped | ServiceDown) or never_runs(picture.state, job):
-        explanation.estimate = _NO_ESTIMATE + "it will not start until that changes."
-        return explanation, iter(())
-    return explanation, _look_ahead(picture.state.fork(), job, picture.now, explanation)
+    if indices is None:
+        return job
+    if len(indices) > 1:
+        raise Refused(Code.BAD_VALUE, f"{job_id[:80]} names several members", "name one, or the whole array")
+    return picture.member(job, indices.first())
+
+
+def waits(job: Job) -> bool:
+    return not (job.outcome or job.run or (job.members and not job.members.waiting))
+
+
+def _improve(ahead: LookAhead, job: Job, explanation: Explanation) -> Iterator[None]:
+    for _ in ahead.steps():
+        explanation.estimated_start, explanation.estimate = ahead.estimate(job)
+        if ahead.has_decided(job):
+            return
+        yield
 
 
 def _history(picture: Picture, job: Job) -> list[Happening]:
@@ -50,48 +159,6 @@ def _history(picture: Picture, job: Job) -> list[Happening]:
     if job.outcome:
         history.append(Happening(job.modified, ending(job, job.outcome)))
     return sorted(history, key=lambda happening: happening.time)
-
-
-def _look_ahead(state: State, job: Job, now: float, explanation: Explanation) -> Iterator[None]:
-    decisions = Decisions(state)
-    scheduler = Scheduler(decisions)
-    ends = sorted((other.run.end, other.key, other.attempts) for other in state.running.values() if other.run)
-    while True:
-        decisions.now = now
-        decisions.events.clear()
-        explanation.estimate = f"It should start after {clock(now)}: too many jobs go first to say more."
-        changed = scheduler.settle()
-        started = scheduler.start_jobs(_STARTS_PER_STEP)
-        if any(job.id == other.id and job.index in (WHOLE, other.index) for other in started):
-            explanation.estimated_start = now
-            explanation.estimate = (
-                f"Estimated start: {clock(now)}, if the jobs before it use all their time and no more come."
-            )
-            return
-        if job.id not in state.jobs:
-            why = (
-                "its reservation ends first"
-                if job.request.reservation
-                else "what it depends on would have to go otherwise"
-            )
-            explanation.estimate = f"{_NO_ESTIMATE}{why}."
-            return
-        for other in (*changed, *started):
-            assert other.run
-            heapq.heappush(ends, (now if other.run.stop else other.run.end, other.key, other.attempts))
-        yield
-        if scheduler.busy:
-            continue
-        now = decisions.now = max(now, min(ends[0][0] if ends else math.inf, scheduler.next_time()))
-        if now >= NO_LIMIT:
-            explanation.estimate = f"{_NO_ESTIMATE}{_what_remains(state, state.jobs[job.id])}."
-            return
-        while ends and ends[0][0] <= now:
-            _, key, attempt = heapq.heappop(ends)
-            if (first := state.running.get(key)) and first.run and first.attempts == attempt:
-                again = first.run.stop and first.run.stop.rerun
-                outcome = Outcome("exit", DELETED_STATUS if first.run.stop else 0)
-                decisions.make(events.Requeued(*key) if again else events.Ended(first.id, outcome, first.index))
 
 
 def _what_remains(state: State, job: Job) -> str:
