@@ -5,7 +5,9 @@ import time
 from statistics import median
 
 from batchbus import JobRequest, events
+from batchbus.ids import WHOLE
 from batchbus.orders import Report
+from batchbus.request import Slot
 from batchbus_agent.declaration import declare
 from tests.benchmarks.figures import Row
 from tests.pipeline import Pipeline
@@ -23,15 +25,18 @@ VIEWS = {
 
 
 def large_site():
-    site = Pipeline('[[quotas]]\nname = "fair"\nrunning = { ncpus = 60000 }', nodes=())
-    site.round(reports=[(f"n{n}", Report("", declared=declare(f"n{n}:ncpus=64")[1])) for n in range(NODES)])
-    commands = []
+    """Jobs are put straight on the nodes, as scheduling them is not what is measured."""
+    site, hardware = Pipeline('[[quotas]]\nname = "fair"\nrunning = { ncpus = 60000 }', nodes=()), Pipeline(nodes=())
+    declared, each = declare("n:ncpus=64")[1], JOBS // USERS
+    hardware.round(reports=[(f"n{n}", Report("", declared=declared)) for n in range(NODES)])
     for user in range(USERS):
-        resources = {"select": f"{1 + user % 3}:ncpus={(16, 32, 64)[user % 5 % 3]}", "walltime": 3600 + 900 * user}
-        jobs = [JobRequest(script="", name=f"run-{n}", resources=resources) for n in range(JOBS // USERS)]
-        origin = site.origin(f"user{user}")
-        commands.append(events.Submitted(origin, 1 + user * len(jobs), site.admission(jobs, origin).bundle()[0], 1))
-    site.round(commands)
+        resources = {"ncpus": 32, "walltime": 3600 + 900 * user}
+        site.submit([JobRequest(script="", name=f"run-{n}", resources=resources) for n in range(each)], f"user{user}")
+    starts = [
+        events.Started(1 + n % USERS * each + n // USERS, [Slot(f"n{n // 2}", 0, 1)], WHOLE, 3600 + 900 * (n % USERS))
+        for n in range(2 * NODES)
+    ]
+    site.picture.apply([*hardware.made, *starts], site.now, site.picture.position + 1)
     return site
 
 

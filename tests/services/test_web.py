@@ -13,7 +13,7 @@ import pytest
 from batchbus import JobRequest
 from batchbus.refusal import Refused
 from batchbus_aggregator.explaining import LookAhead
-from batchbus_aggregator.web import forecast
+from batchbus_aggregator.web import feeds, forecast
 from batchbus_aggregator.web.address import bound_url, given_url
 from batchbus_aggregator.web.pacing import Budget
 from batchbus_aggregator.web.server import serving_web
@@ -96,6 +96,17 @@ async def test_viewers_share_one_look_ahead_and_there_is_none_for_other_views(si
     assert not made
     await asyncio.gather(*(viewer.panel("jobs", estimated, view="jobs", q="alice"[:n]) for n in range(5)))
     assert len(made) == 1
+
+
+async def test_an_update_is_worked_out_once_for_all_viewers(site, viewer, monkeypatch):
+    streams = [viewer.events(view="quotas") for _ in range(10)]
+    await asyncio.gather(*(next_panel(stream, "quotas") for stream in streams))
+    encoded, event = [], feeds.event
+    monkeypatch.setattr(feeds, "event", lambda name, data: encoded.append(name) or event(name, data))
+    site.qsub()
+    await asyncio.gather(*(next_panel(stream, "quotas", lambda panel: panel["users"]) for stream in streams))
+    await asyncio.gather(*(stream.aclose() for stream in streams))
+    assert encoded.count("quotas") == 1
 
 
 async def test_a_look_ahead_that_is_cut_short_says_only_what_it_knows(site, viewer, monkeypatch):

@@ -106,7 +106,7 @@ async def test_a_tour_by_keyboard_with_links_that_can_be_shared(site):
         await expect(page.locator(".history li")).to_contain_text([f"submitted by {ME}", "expected to start"])
         await page.go_back()
         await page.get_by_label("Queue").select_option("workq")
-        await expect(page).to_have_url(f"{site.base}?q=second&queue=workq&view=jobs")
+        await expect(page).to_have_url(f"{site.base}?view=jobs&q=second&queue=workq")
 
 
 async def test_the_map_is_painted_by_user_or_job_in_either_theme_on_a_narrow_screen(site):

@@ -70,9 +70,11 @@ class Feed:
 
 class Feeds:
     def __init__(self, current: Current) -> None:
-        self.budget = Budget()
+        self._budget = Budget()
+        # Or one long sum over history would stop every other panel until it was paid for.
+        self._history_budget = Budget()
         self._current = current
-        self._forecast = Forecast(current, self.budget)
+        self._forecast = Forecast(current, self._budget)
         self._feeds: dict[tuple[Panel, Query], Feed] = {}
 
     @contextmanager
@@ -103,9 +105,10 @@ class Feeds:
                 await asyncio.sleep(panel.rest)
 
     async def _built(self, panel: Panel, picture: Picture, query: Query, urgent: bool) -> bytes:
-        async with self.budget.stint(urgent) as stint:
+        async with self._budget.stint(urgent) as stint:
             try:
-                return event(panel.name, await panel.build(Reading(picture, query, stint, self._forecast)))
+                reading = Reading(picture, query, stint, self._forecast, self._history_budget)
+                return event(panel.name, await panel.build(reading))
             except Refused as refused:
                 return event(panel.name, {"error": str(refused)})
             except Exception:

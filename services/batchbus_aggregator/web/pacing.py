@@ -22,6 +22,7 @@ class Budget:
         self._share, self._most_saved = share, most_saved
         self._saved, self._counted = most_saved, time.monotonic()
         self._lines = {True: asyncio.Lock(), False: asyncio.Lock()}
+        self._urgent = 0  # How many new views wait for a turn. They go first.
 
     @asynccontextmanager
     async def stint(self, urgent: bool = False) -> AsyncIterator["Stint"]:
@@ -37,10 +38,14 @@ class Budget:
 
     async def turn(self, urgent: bool) -> None:
         floor = 0 if urgent else min(_KEPT_FOR_NEW_VIEWS, self._most_saved / 2)
-        async with self._lines[urgent]:
-            await asyncio.sleep(0)
-            while (short := floor - self._balance()) > 0:
-                await asyncio.sleep(short / self._share)
+        self._urgent += urgent
+        try:
+            async with self._lines[urgent]:
+                await asyncio.sleep(0)
+                while (short := floor - self._balance()) > 0 or (self._urgent and not urgent):
+                    await asyncio.sleep(max(short / self._share, _SLICE_SECONDS))
+        finally:
+            self._urgent -= urgent
 
     def _balance(self) -> float:
         now = time.monotonic()
@@ -67,6 +72,14 @@ class Stint:
             self.charge()
             await self._budget.turn(self._urgent)
             self._resumed = time.monotonic()
+
+    @asynccontextmanager
+    async def aside(self, budget: Budget) -> AsyncIterator[None]:
+        """For work on another thread, which is charged to another budget."""
+        self.charge()
+        async with budget.stint(self._urgent):
+            yield
+        self._resumed = time.monotonic()
 
     async def batches(self, items: Sequence[_T]) -> AsyncIterator[Sequence[_T]]:
         for first in range(0, len(items), _BATCH):

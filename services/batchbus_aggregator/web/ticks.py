@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from batchbus.bus import JetStreamError, NoReply
 from batchbus_aggregator.picture import Picture
 
 Current = Callable[[], Awaitable[Picture]]
@@ -17,14 +16,10 @@ async def changes(
     """At once, and then when it or `also` has changed. Time alone changes reasons and usage, if slowly."""
     seen, stale = None, 0.0
     while True:
-        try:
-            picture = await current()
-        except (NoReply, JetStreamError):
-            pass  # Viewers hear of it from the stream's beat.
-        else:
-            version = picture.position, picture.last_id, tuple(picture.services.values()), also()
-            if version != seen or time.monotonic() > stale:
-                yield picture
-                seen, stale = version, time.monotonic() + stale_seconds
+        picture = await current()
+        version = picture.position, picture.last_id, tuple(picture.services.values()), also()
+        if version != seen or time.monotonic() > stale:
+            yield picture
+            seen, stale = version, time.monotonic() + stale_seconds
         # All wake together, and so share one look-up of the streams' ends.
         await asyncio.sleep(_TICK_SECONDS - time.monotonic() % _TICK_SECONDS)

@@ -58,9 +58,9 @@ async def _finished(reading: Reading) -> Data:
     async def numbers(first: int, most: int) -> list[int]:
         # The index by job would have SQLite sort all of history.
         sql = f"SELECT job FROM records NOT INDEXED WHERE {where} ORDER BY serial DESC LIMIT :most OFFSET :first"
-        return [number for (number,) in await archive.slow_query(sql, values | {"first": first, "most": most})]
+        return [number for (number,) in await reading.history(sql, values | {"first": first, "most": most})]
 
-    ((total,),) = await archive.slow_query(f"SELECT count(*) FROM records WHERE {where}", values)
+    ((total,),) = await reading.history(f"SELECT count(*) FROM records WHERE {where}", values)
     if not query.q:
         shown = await numbers(query.first_row(total), PAGE_ROWS)
         return query.paging(total) | {"rows": await reading.rows((number, WHOLE) for number in shown)}

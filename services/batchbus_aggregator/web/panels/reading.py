@@ -1,6 +1,7 @@
 """One working-out of one panel, and the rows of jobs that several panels have."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from batchbus.ids import WHOLE
 from batchbus.jobs import Job, JobKey
@@ -8,18 +9,23 @@ from batchbus_aggregator.explaining import Explainer, waits
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import ending
 from batchbus_aggregator.web.forecast import Forecast
-from batchbus_aggregator.web.pacing import Stint
+from batchbus_aggregator.web.pacing import Budget, Stint
 from batchbus_aggregator.web.query import Query
 
 Data = dict[str, object]
 
 
 class Reading:
-    def __init__(self, picture: Picture, query: Query, stint: Stint, forecast: Forecast) -> None:
+    def __init__(self, picture: Picture, query: Query, stint: Stint, forecast: Forecast, for_history: Budget) -> None:
         self.picture, self.query, self.stint, self.forecast = picture, query, stint, forecast
         self.state = picture.state
         self.explainer = Explainer(picture)
+        self._for_history = for_history
         self._words = query.q.lower().split()
+
+    async def history(self, sql: str, values: dict[str, Any]) -> list[Any]:
+        async with self.stint.aside(self._for_history):
+            return await self.picture.archive.slow_query(sql, values)
 
     def short_id(self, job: Job) -> str:
         return job.name_on("").removesuffix(".")

@@ -28,7 +28,7 @@ async def utilisation(reading: Reading) -> Data:
     since = (math.ceil(until / width) - _BUCKETS) * width
     last = (until - since) / width
     values = {"since": since, "until": until, "width": width, "end": end}
-    sums = await picture.archive.slow_query(_SUMS.format(_COLUMNS[resource]), values)
+    sums = await reading.history(_SUMS.format(_COLUMNS[resource]), values)
     # For each bucket: by how much the level changes in it, and how much of the bucket came before those changes.
     rises, early = [0.0] * (_BUCKETS + 1), [0.0] * (_BUCKETS + 1)
 

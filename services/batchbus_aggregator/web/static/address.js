@@ -1,10 +1,10 @@
 // All of the view's state is in the address, so that any view can be shared.
 
-const DEFAULTS = { view: "overview", state: "live", sort: "oldest", colour: "user", resource: "ncpus", span: "auto", page: "1" };
+const DEFAULTS = { view: "overview", id: "", q: "", user: "", queue: "", state: "live", sort: "oldest", colour: "user", resource: "ncpus", span: "auto", page: "1" };
 
 export function asked() {
   const given = [...new URLSearchParams(location.search)].filter(([, value]) => value);
-  return { id: "", q: "", user: "", queue: "", ...DEFAULTS, ...Object.fromEntries(given) };
+  return { ...DEFAULTS, ...Object.fromEntries(given) };
 }
 
 export function linkTo(parameters) {

@@ -1,18 +1,14 @@
 // A colour for each user and each job, which it keeps while the page is open.
 
-const USERS = ["#5b8def", "#2fb8a0", "#f0a43c", "#a67cf0", "#ee7a9b", "#7cba4d", "#3fb6e0", "#e8825a", "#c9b83e", "#d479d6", "#7f86c9", "#b58f6b"];
+const USERS = ["#5b8def", "#33b9a5", "#f2b04e", "#9f86ee", "#ee86a8", "#8cc665", "#6cc8ee", "#ef8a62"];
 const given = new Map();
 
 const hash = (text) => [...text].reduce((sum, letter) => Math.imul(sum ^ letter.codePointAt(0), 16777619) >>> 0, 2166136261);
 const spread = (n) => `oklch(${[0.68, 0.76, 0.72][n % 3]} 0.125 ${Math.round((n * 137.508) % 360)})`;
 
+// The largest users are met first, and get the colours that are easiest to tell apart.
 export function userColour(name) {
-  if (!given.has(name)) {
-    const taken = new Set(given.values());
-    const first = hash(name) % USERS.length;
-    const free = [...USERS.slice(first), ...USERS.slice(0, first)].find((colour) => !taken.has(colour));
-    given.set(name, free ?? spread(hash(name) % 1000));
-  }
+  if (!given.has(name)) given.set(name, USERS[given.size] ?? spread(hash(name) % 1000));
   return given.get(name);
 }
 

@@ -27,7 +27,7 @@ export const filters = (summary) => [
 ];
 
 export const spanMenu = () =>
-  menu("span", "Period", Object.entries({ auto: "Fit", "15m": "15 minutes", "1h": "1 hour", "6h": "6 hours", "24h": "24 hours", "7d": "7 days", "30d": "30 days" }));
+  menu("span", "Period", Object.entries({ auto: "Best fit", "15m": "15 minutes", "1h": "1 hour", "6h": "6 hours", "24h": "24 hours", "7d": "7 days", "30d": "30 days" }));
 
 export function pager({ total, page, size }) {
   if (!total) return null;

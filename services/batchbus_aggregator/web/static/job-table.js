@@ -30,7 +30,7 @@ export function progress({ started, walltime }) {
 function status(job) {
   if (job.node) return h("span.running-on", null, progress(job), h("span", null, h("a", { href: nodeLink(job.node) }, job.node), job.nodes > 1 && ` +${number(job.nodes - 1)}`));
   const ran = job.ended && job.started ? `, after ${duration(job.ended - job.started)}` : "";
-  const note = job.note.replace(/^Not Running: /, "").replace(/^Job Array Began at [^;]*; /, "") + ran;
+  const note = job.note.replace(/^Job Array Began at [^;]*; /, "").replace(/(^|\. )Not Running: /, (_, stop) => stop && ": ") + ran;
   return h("span.reason", { title: note }, note);
 }
 

@@ -55,11 +55,12 @@ export function paint(canvas, layout, { nodes, holders, colour, user, q }) {
     for (const [holder, held] of stripes) {
       const [from, to] = [filled, (filled += held)].map((part) => Math.round((h * part) / whole));
       const shown = (!user || holders[holder][0] === user) && (!words.length || found(`${name} ${holders[holder].join(" ")}`));
-      fill(fills[holder], shown ? (mark ? 0.4 : 1) : 0.13, x, y + h - to, w, to - from);
+      fill(fills[holder], shown ? (mark ? 0.3 : 1) : 0.13, x, y + h - to, w, to - from);
       if (large && from && to - from > 2) fill(surface, 0.55, x, y + h - from - 1, w, 1);
     }
     pen.globalAlpha = strength;
     if (mark && large) slash(pen, mark, x + w / 2, y + h / 2, Math.min(w, h) / 5, state === "down", scale);
+    if (mark && !large) fill(surface, 1, x + (w >> 2) + 1, y + (h >> 2) + 1, w - 2 * (w >> 2) - 2, h - 2 * (h >> 2) - 2);
     if (state === "reserved") fill(accent, strength, x, y, w, Math.max(snap(2), h >> 3));
     if (large) pen.restore();
     if (named) {

@@ -48,7 +48,7 @@ export const job = ({ job }) =>
     h("div.columns", null,
       card("Details", null, details(row, explanation.job)),
       card("Resources", null, facts(Object.entries(explanation.job.detail.resource_list))),
-      card("History", null, history(explanation.history, explanation.estimated_start))),
+      card("History", null, history(explanation.history, !row.started && explanation.estimated_start))),
     nodes.length > 0 && card(row.nodes > nodes.length ? `The first ${nodes.length} of its ${number(row.nodes)} nodes` : "Nodes", null,
       h("div.chips", null, nodes.map(([name, cpus]) => h("a", { href: nodeLink(name) }, name, h("span.quiet", null, ` ${count(cpus, "CPU")}`))))),
     members && card("Members", null, jobTable(members.rows), pager(members)),
