@@ -162,6 +162,16 @@ async def test_the_map_quotas_and_timeline(site, viewer):
     assert timeline["reservations"][0]["periods"] == [[site.now + 3600, site.now + 4200, 1]]
 
 
+async def test_a_crowded_node_has_a_stripe_for_each_user(site, viewer):
+    site.apply("")
+    site.join("n1:ncpus=80")
+    site.submit([JobRequest(script="")] * 70), site.submit([JobRequest(script="")] * 3, "bob")
+    assert await viewer.panel("nodes") == {
+        "holders": [["alice", "", ""], ["bob", "", ""]],
+        "nodes": [["n1", "", 80, [[0, 70], [1, 3]]]],
+    }
+
+
 async def test_an_array_lists_its_members_and_each_has_a_page(site, viewer):
     site.qsub("-J", "1-70", "-l", "ncpus=6,walltime=10")
     site.end(1, 1, status=2)
@@ -210,6 +220,12 @@ def test_the_address_is_one_that_users_can_reach():
     assert given_url("https://hpc.example.org/batchbus") == "https://hpc.example.org/batchbus/"
     with pytest.raises(Refused, match="BATCHBUS_WEB_URL"):
         given_url("hpc.example.org")
+
+
+async def test_a_given_address_is_the_one_announced(site, monkeypatch):
+    monkeypatch.setenv("BATCHBUS_WEB_URL", "https://hpc.example.org")
+    async with viewing(site) as viewer:
+        assert viewer.url.startswith("https://hpc.example.org/?token=")
 
 
 async def test_work_waits_until_what_was_overspent_has_been_earned():

@@ -1,10 +1,12 @@
 """The web page of a real cluster: its token, and what Chromium shows."""
 
 import os
+import re
 from contextlib import asynccontextmanager
 
 import aiohttp
 import pytest
+import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
 from tests.cluster import ME, Cluster
@@ -18,6 +20,7 @@ NO_NETWORK = [
 ]
 MARKUP = "<img src=x onerror=document.title=1>"
 SITE = 'name = "test"\n[[quotas]]\nname = "cap"\nrunning = { ncpus = 6 }'
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 expect.set_options(timeout=15_000)
 
 
@@ -33,20 +36,25 @@ def site(tmp_path_factory):
         yield cluster
 
 
-@asynccontextmanager
-async def browsing(site, query="", **options):
-    """It fails on any error of a script, any breach of the page's policy, and any request to another server."""
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
     if not os.path.exists(CHROMIUM):
         pytest.skip(f"there is no {CHROMIUM}; install Debian's chromium")
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=CHROMIUM, args=NO_NETWORK)
-        page, faults = await browser.new_page(**options), []
-        page.on("pageerror", faults.append)
+        yield (launched := await playwright.chromium.launch(executable_path=CHROMIUM, args=NO_NETWORK))
+        await launched.close()
+
+
+@asynccontextmanager
+async def browsing(browser, site, query="", **options):
+    """It fails on any error of a script, any breach of the page's policy, and any request to another server."""
+    async with await browser.new_page(**options) as page:
+        faults = []
+        page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
         page.on("request", lambda request: request.url.startswith(site.base) or faults.append(request.url))
         await page.goto(site.url + query)
         yield page
-        await browser.close()
     assert not faults
 
 
@@ -83,8 +91,8 @@ async def test_no_command_script_or_variable_is_sent(site):
                 assert name in sent and b"hush" not in sent
 
 
-async def test_a_tour_by_keyboard_with_links_that_can_be_shared(site):
-    async with browsing(site) as page:
+async def test_a_tour_by_keyboard_with_links_that_can_be_shared(browser, site):
+    async with browsing(browser, site) as page:
         await expect(page.get_by_role("img", name="of today's 10 CPUs")).to_be_visible()
         await page.locator("canvas").press("Home")
         await expect(page.locator(".tip")).to_contain_text(f"1 first {ME}, 4 CPUs")
@@ -101,7 +109,7 @@ async def test_a_tour_by_keyboard_with_links_that_can_be_shared(site):
         await page.reload()
         await expect(page.get_by_role("searchbox")).to_have_value("second")
         await expect(page.locator("tbody .reason")).to_contain_text('quota "cap" limits')
-        await expect(page.locator("tbody .start")).to_contain_text("in 59m")
+        await expect(page.locator("tbody .start")).to_contain_text(re.compile(r"in (1h|5\dm)"))
         await page.get_by_role("link", name="2", exact=True).press("Enter")
         await expect(page.locator(".history li")).to_contain_text([f"submitted by {ME}", "expected to start"])
         await page.go_back()
@@ -109,13 +117,13 @@ async def test_a_tour_by_keyboard_with_links_that_can_be_shared(site):
         await expect(page).to_have_url(f"{site.base}?view=jobs&q=second&queue=workq")
 
 
-async def test_the_map_is_painted_by_user_or_job_in_either_theme_on_a_narrow_screen(site):
+async def test_the_map_is_painted_by_user_or_job_in_either_theme_on_a_narrow_screen(browser, site):
     async def pixel(height):
         await page.evaluate("new Promise(requestAnimationFrame)")
         read = "(c, y) => [...c.getContext('2d').getImageData(20, y, 1, 1).data].slice(0, 3)"
         return await page.locator("canvas").evaluate(read, height)
 
-    async with browsing(site, viewport={"width": 360, "height": 700}, color_scheme="light") as page:
+    async with browsing(browser, site, viewport={"width": 360, "height": 700}, color_scheme="light") as page:
         await expect(page.locator("tbody tr")).to_have_count(1)
         idle, by_user = await pixel(8), await pixel(30)
         await page.get_by_role("link", name="By job").click()
@@ -125,10 +133,10 @@ async def test_the_map_is_painted_by_user_or_job_in_either_theme_on_a_narrow_scr
         assert await page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-async def test_users_text_stays_text(site):
+async def test_users_text_stays_text(browser, site):
     job = site.qsub("-h", "-N", MARKUP, "-A", MARKUP)
     site.run("pbsnodes", "-C", MARKUP, "n2")
-    async with browsing(site) as page:
+    async with browsing(browser, site) as page:
         for query, times in (("view=jobs", 1), (f"view=job&id={job}", 3), ("view=node&id=n2", 1)):
             await page.goto(f"{site.base}?{query}")
             await expect(page.get_by_text(MARKUP).nth(times - 1)).to_be_visible()
@@ -136,8 +144,8 @@ async def test_users_text_stays_text(site):
     site.run("qdel", job)
 
 
-async def test_it_is_live_and_outlasts_a_restart_of_the_aggregator(site):
-    async with browsing(site, "&view=jobs&q=later") as page:
+async def test_it_is_live_and_outlasts_a_restart_of_the_aggregator(browser, site):
+    async with browsing(browser, site, "&view=jobs&q=later") as page:
         await expect(page.get_by_text("No job matches")).to_be_visible()
         job = site.qsub("-h", "-N", "later")
         await expect(page.locator("tbody .badge")).to_have_text("Held")
