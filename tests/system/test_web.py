@@ -125,9 +125,9 @@ async def test_the_map_is_painted_by_user_or_job_in_either_theme_on_a_narrow_scr
 
     async with browsing(browser, site, viewport={"width": 360, "height": 700}, color_scheme="light") as page:
         await expect(page.locator("tbody tr")).to_have_count(1)
-        idle, by_user = await pixel(8), await pixel(30)
+        idle, by_user = await pixel(8), await pixel(90)
         await page.get_by_role("link", name="By job").click()
-        assert await pixel(8) == idle != by_user != await pixel(30)
+        assert await pixel(8) == idle != by_user != await pixel(90)
         await page.keyboard.press("t")
         assert max(await pixel(8)) < 100 < min(idle)
         assert await page.evaluate("document.documentElement.scrollWidth") <= 360

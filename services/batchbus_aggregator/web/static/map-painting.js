@@ -3,13 +3,15 @@
 import { jobColour, userColour } from "./colours.js";
 
 const AREA_HEIGHT = 270;
+// The widths from which a cell has room for its node's name, and for its jobs' too.
 const NAMED_FROM = 64;
+const LABELLED_FROM = 140;
 
 export function layOut(count, width) {
-  const pitch = Math.max(Math.min(Math.sqrt((width * AREA_HEIGHT) / count), 96), width > 600 ? 8 : 5);
+  const pitch = Math.max(Math.min(Math.sqrt((width * AREA_HEIGHT) / count), 150), width > 600 ? 8 : 5);
   const columns = Math.max(Math.floor(width / pitch), 1);
   const across = width / columns;
-  const down = across >= NAMED_FROM ? 62 : Math.floor(across);
+  const down = across >= LABELLED_FROM ? 120 : across >= NAMED_FROM ? 62 : Math.floor(across);
   return { columns, across, down, height: Math.ceil(count / columns) * down, gap: across > 40 ? 6 : across > 16 ? 3 : 1 };
 }
 
@@ -30,6 +32,11 @@ export function paint(canvas, layout, { nodes, holders, colour, user, q }) {
   const snap = (length) => Math.round(length * scale);
   const [gap, large] = [snap(layout.gap), layout.across > 16];
   pen.font = `${snap(11)}px ${getComputedStyle(canvas).fontFamily}`;
+  const letters = Math.floor(layout.across / 7);
+  const write = (text, style, x, y) => {
+    Object.assign(pen, { fillStyle: style, globalAlpha: 1 });
+    pen.fillText(text.length > letters ? `${text.slice(0, letters - 1)}…` : text, x, y);
+  };
 
   nodes.forEach(([name, state, cpus, stripes], place) => {
     const [column, row] = [place % layout.columns, Math.floor(place / layout.columns)];
@@ -57,17 +64,17 @@ export function paint(canvas, layout, { nodes, holders, colour, user, q }) {
       const shown = (!user || holders[holder][0] === user) && (!words.length || found(`${name} ${holders[holder].join(" ")}`));
       fill(fills[holder], shown ? (mark ? 0.3 : 1) : 0.13, x, y + h - to, w, to - from);
       if (large && from && to - from > 2) fill(surface, 0.55, x, y + h - from - 1, w, 1);
+      if (shown && layout.across >= LABELLED_FROM && to - from >= snap(12)) {
+        const [owner, id, job] = holders[holder];
+        write(id ? `${id} ${job}` : owner, "#111522", x + snap(7), y + h - (from + to) / 2 + snap(4));
+      }
     }
     pen.globalAlpha = strength;
     if (mark && large) slash(pen, mark, x + w / 2, y + h / 2, Math.min(w, h) / 5, state === "down", scale);
     if (mark && !large) fill(surface, 1, x + (w >> 2) + 1, y + (h >> 2) + 1, w - 2 * (w >> 2) - 2, h - 2 * (h >> 2) - 2);
     if (state === "reserved") fill(accent, strength, x, y, w, Math.max(snap(2), h >> 3));
     if (large) pen.restore();
-    if (named) {
-      pen.globalAlpha = strength;
-      pen.fillStyle = quiet;
-      pen.fillText(name.length > 12 ? `${name.slice(0, 11)}…` : name, x + 1, y + h + snap(13), w);
-    }
+    if (named) write(name, quiet, x + 1, y + h + snap(13));
   });
 }
 
