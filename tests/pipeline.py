@@ -203,7 +203,7 @@ def _contents(value):
         value = vars(value)
     if not isinstance(value, dict):
         return value
-    skipped = ("timeline", "on_change", "_folds", "_blobs", "_requests", "_usable", "_usable_capacity", "_dependents")
+    skipped = ("timeline", "on_change", "_folds", "_blobs", "_requests", "_usable", "_usable_capacity", "dependents")
     return {repr(_contents(k)): kept for k, v in value.items() if k not in skipped and (kept := _contents(v))}
 
 
@@ -215,7 +215,7 @@ def check_invariants(state):
         for slot in job.run.slots:
             needs = job.request.chunks[slot.chunk].needs
             used[slot.node].update({name: amount * slot.count for name, amount in needs.items()})
-            assert not job.request.place.exclusive or len(state.nodes[slot.node].jobs) == 1
+            assert not job.request.exclusive or len(state.nodes[slot.node].jobs) == 1
     for name, node in state.nodes.items():
         for resource in node.free.keys() | used[name].keys():
             assert node.used(resource) == used[name][resource] <= node.capacity.get(resource, 0)

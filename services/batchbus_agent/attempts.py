@@ -5,12 +5,14 @@ import os
 import signal
 import time
 from contextlib import suppress
+from typing import Any
 
 import psutil
 import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
+from batchbus import logs
 from batchbus.ids import format_id
 from batchbus.jobs import LOST_STATUS, NOT_STARTED_STATUS, Outcome
 from batchbus.orders import Attempt, Holding, Orders, Report, Terms
@@ -58,10 +60,10 @@ class Attempts:
         self._starter = Starter(self._chores, self._files, cgroups, self._spawned)
         self._bookends = Bookends(self._chores, self._files, cgroups)
         self._sampled = 0.0
+        self._log: list[dict[str, Any]] = []
         self._fresh: list[tuple[Attempt, Outcome]] = []
         self._unsynced: dict[Attempt, float] = {}
-        for record in journal.swept_away:
-            self._files.tidy(record)
+        self._files.untidy += [*journal.swept_away, *(r for r in journal.records.values() if r.outcome)]
         for record in list(journal.records.values()):
             if record.outcome is None:
                 self._adopt(record)
@@ -69,7 +71,11 @@ class Attempts:
     @property
     def quiet(self) -> bool:
         """Whether there is nothing to watch."""
-        return not (self.live or self._unsynced or self._chores.running)
+        return not (self.live or self._unsynced or self._chores.running or self._files.untidy)
+
+    @property
+    def results_waiting(self) -> int:
+        return len(self._fresh)
 
     def obey(self, orders: Orders) -> None:
         journal, bundle = self._journal, orders.bundle
@@ -120,6 +126,7 @@ class Attempts:
     def tick(self) -> None:
         self._chores.tick()
         self._health.tick()
+        self._files.tick()
         now = time.monotonic()
         if sample := now - self._sampled >= _SAMPLE_SECONDS:
             self._sampled = now
@@ -143,7 +150,8 @@ class Attempts:
             self._unsynced.clear()
 
     def news(self) -> Report | None:
-        results, self._fresh = self._fresh, []
+        logs.info_many(self._log)
+        results, self._fresh, self._log = self._fresh, [], []
         # A job that a sick node turns away must not be sent straight back to it.
         if self._health.changed or (results and self._health.failure):
             return self.heartbeat()
@@ -222,7 +230,7 @@ class Attempts:
         if spawned.pid:
             self._running[mark], self._tracker.leaders[spawned.pid] = _Running(record), mark
             self._renote(record)
-            log.info("started", job=record.job_id, pid=spawned.pid)
+            self._log.append({"event": "started", "job": record.job_id, "pid": spawned.pid})
             # Its terms may have changed while it was on its way.
             if record.terms.version:
                 self._carry_out(self._running[mark], record.terms.signals)
@@ -274,7 +282,7 @@ class Attempts:
         grace = 0 if outcome.cause == "memory" else GRACE_SECONDS
         running.record.stopping, running.kill_at = outcome, time.monotonic() + grace
         self._renote(running.record)
-        log.info("stopping", job=running.record.job_id, cause=outcome.cause)
+        self._log.append({"event": "stopping", "job": running.record.job_id, "cause": outcome.cause})
         send_signal(processes, signal.SIGTERM if grace else signal.SIGKILL)
         send_signal(processes, signal.SIGCONT)
 
@@ -296,7 +304,8 @@ class Attempts:
         self._renote(record)
         self._unsynced[record.attempt] = time.monotonic()
         self._fresh.append((record.attempt, outcome))
-        log.info("ended", job=record.job_id, cause=outcome.cause, exit_status=outcome.exit_status)
+        line = {"event": "ended", "job": record.job_id, "cause": outcome.cause, "exit_status": outcome.exit_status}
+        self._log.append(line)
 
     def _renote(self, record: Record) -> None:
         """Once an attempt is noted it cannot be repeated, so a full disk need not stop its keeper."""

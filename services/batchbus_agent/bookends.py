@@ -50,7 +50,7 @@ class Bookends:
         assert ended
 
         def finish(outcome: Outcome) -> None:
-            self._files.tidy(record)
+            self._files.untidy.append(record)
             if self._cgroups and not self._cgroups.remove(record.mark):
                 log.warning("cannot remove a job's cgroup", job=record.job_id)
             then(outcome)

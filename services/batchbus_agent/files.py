@@ -16,6 +16,7 @@ NODE_FILE, SCRIPT_FILE = ".nodes", ".SC"
 _SHARED_SPOOL = "/var/spool/batchbus"
 _REMOVE = 'rm -rf -- "$1" || { chmod -R u+rwx -- "$1"; rm -rf -- "$1"; }'
 _LAST_WORDS_SECONDS = 30
+_FEW = 30
 
 
 class Files:
@@ -23,6 +24,7 @@ class Files:
         self._own = os.path.join(spool, "jobs")
         self._tmp = os.environ.get("BATCHBUS_TMPDIR") or "/var/tmp"
         self._chores = chores
+        self.untidy: list[Record] = []  # Of attempts that are over.
         os.makedirs(self._own, 0o700, exist_ok=True)
 
     def name(self, record: Record) -> None:
@@ -38,7 +40,9 @@ class Files:
                 os.makedirs(_SHARED_SPOOL, 0o711, exist_ok=True)
         for suffix, content, mode in ((NODE_FILE, node_file, 0o644), (SCRIPT_FILE, script, 0o700)):
             if content is not None:
-                with open(os.open(record.files + suffix, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+                with open(
+                    os.open(record.files + suffix, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb", 4096
+                ) as file:
                     file.write(content)
                     if not user.is_keepers:
                         os.fchown(file.fileno(), user.uid, user.gid)
@@ -59,22 +63,38 @@ class Files:
         else:
             then()
 
-    def tidy(self, record: Record) -> None:
-        for suffix in (NODE_FILE, SCRIPT_FILE):
-            with suppress(OSError):
-                os.unlink(record.files + suffix)
-        # It may hold a million files, and other jobs must not wait for that.
-        if not _remove_if_empty(record.tmpdir) and (user := _owner(record)):
+    def tick(self) -> None:
+        """Tidies up. Removing a folder waits for the disk, so many are left to a child."""
+        records, self.untidy = self.untidy, []
+
+        def remove_all() -> None:
+            for record in records:
+                for suffix in (NODE_FILE, SCRIPT_FILE):
+                    with suppress(OSError):
+                        os.unlink(record.files + suffix)
+                _remove_if_empty(record.tmpdir)
+
+        def see_to_the_rest(_: object = None) -> None:
+            for record in records:
+                if os.access(record.tmpdir, os.F_OK, follow_symlinks=False):
+                    self._empty(record)
+
+        if len(records) > _FEW:
+            self._chores.start(remove_all, see_to_the_rest)
+        else:
+            remove_all()
+            see_to_the_rest()
+
+    def _empty(self, record: Record) -> None:
+        """It may hold a million files, and other jobs must not wait for that."""
+        if user := _owner(record):
             empty = partial(os.execve, "/bin/sh", ["sh", "-c", _REMOVE, "sh", record.tmpdir], {"PATH": os.defpath})
             self._chores.start(empty, lambda _: _remove_if_empty(record.tmpdir), user=user)
 
 
-def _remove_if_empty(folder: str) -> bool:
-    try:
+def _remove_if_empty(folder: str) -> None:
+    with suppress(OSError):
         os.rmdir(folder)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    return True
 
 
 def _owner(record: Record) -> User | None:

@@ -22,6 +22,7 @@ from batchbus_agent.journal import Journal, this_boot
 
 log = structlog.get_logger()
 _TICK_SECONDS = 0.1
+_RESULTS_AT_ONCE = 24
 _FIRST_AGENT_SECONDS = 10
 _ORDERS = msgspec.msgpack.Decoder(Orders)
 
@@ -74,6 +75,13 @@ class Keeper:
             work()
         except Exception:
             log.exception("fault")
+        # Orders that have already come are carried out first, as each report costs every service a round.
+        if self._attempts.results_waiting >= _RESULTS_AT_ONCE:
+            self._send_news()
+        else:
+            asyncio.get_running_loop().call_soon(self._send_news)
+
+    def _send_news(self) -> None:
         self._report(self._attempts.news())
 
     def _report(self, report: Report | None) -> None:
@@ -85,6 +93,7 @@ class Keeper:
 
 
 def main(spool: str) -> int:
+    os.environ["BATCHBUS_LOG"] = os.path.join(spool, link.LOG)
     logs.configure("keeper")
     if not take_lock(os.path.join(spool, "keeper.lock")):
         log.warning("another keeper holds the spool")

@@ -5,7 +5,7 @@ import os
 
 from batchbus.folder import cluster_folder
 
-SOCKET = "keeper.sock"
+SOCKET, LOG = "keeper.sock", "keeper.log"
 # From the agent, in place of orders: asks for a heartbeat.
 ROLL_CALL = b""
 

@@ -40,6 +40,7 @@ CREATE TABLE IF NOT EXISTS records (
     cpus INTEGER, gpus INTEGER, mem REAL, cput REAL
 );
 CREATE INDEX IF NOT EXISTS records_by_job ON records (member = -1, job, member) WHERE final;
+CREATE INDEX IF NOT EXISTS records_by_user ON records (user, job, succeeded) WHERE final AND (member = -1) = 1;
 """
 WHOLE_JOBS = "final AND (member = -1) = 1"
 # With a time for its parameter. It spares a look at what ended before.
@@ -177,22 +178,23 @@ class Archive:
     def _insert(self, records: list[Record], data: bytes) -> None:
         head = records[0].serial, records[-1].serial, records[-1].job.modified, data
         page = self._db.execute("INSERT INTO pages VALUES (NULL, ?, ?, ?, ?)", head).lastrowid
-        rows = [(r.serial, page, place, *_columns(r)) for place, r in enumerate(records)]
+        rows = [_row(record, page, place) for place, record in enumerate(records)]
         self._db.executemany(f"REPLACE INTO records VALUES ({', '.join('?' * len(rows[0]))})", rows)
 
     def _read_page(self, page: int) -> list[Record]:
         return _decoded(self._db.execute("SELECT data FROM pages WHERE page = ?", [page]).fetchone()[0])
 
 
-def _columns(record: Record) -> tuple[object, ...]:
+def _row(record: Record, page: int | None, place: int) -> tuple[object, ...]:
     job, run, outcome = record.job, record.job.run, record.job.outcome
     assert outcome
     usage = run.usage if run else {}
     return (
-        *(job.id, job.index, outcome.cause != "stopped", job.origin.user, job.spec.project, job.request.queue),
-        *(outcome.exit_status == 0, job.origin.time, run and run.started, job.modified),
-        *(usage.get("ncpus", 0), usage.get("ngpus", 0), float(usage.get("mem", 0)), outcome.cput),
-    )
+        record.serial, page, place, job.id, job.index, outcome.cause != "stopped",
+        job.origin.user, job.spec.project, job.request.queue, outcome.exit_status == 0,
+        job.origin.time, run and run.started, job.modified,
+        usage.get("ncpus", 0), usage.get("ngpus", 0), float(usage.get("mem", 0)), outcome.cput,
+    )  # fmt: skip
 
 
 def _paged(records: list[Record]) -> Iterator[tuple[list[Record], bytes]]:

@@ -1,11 +1,12 @@
 """The whole cluster's metrics, for Prometheus. Any replica gives the same ones."""
 
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -26,8 +27,8 @@ class Metrics(Collector):
         self._roster = roster
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        text = "From submission to start."
-        self._waits = Histogram("batchbus_wait_seconds", text, buckets=_WAIT_BOUNDS, registry=self._registry)
+        self._waits = [0] * (len(_WAIT_BOUNDS) + 1)
+        self._waited = 0.0
         self._ended: Counter[str] = Counter()
         picture.listeners.append(self._changed)
 
@@ -43,7 +44,8 @@ class Metrics(Collector):
         if job.outcome and not job.members:
             self._ended["succeeded" if job.outcome.succeeded else job.outcome.cause] += 1
         elif job.run and job.run.started == job.modified and not job.run.version:
-            self._waits.observe(job.run.started - job.origin.time)
+            self._waits[bisect_left(_WAIT_BOUNDS, seconds := job.run.started - job.origin.time)] += 1
+            self._waited += seconds
 
     def _jobs(self) -> Iterator[Metric]:
         state, now = self._picture.state, time.time()
@@ -67,7 +69,9 @@ class Metrics(Collector):
         ended = CounterMetricFamily("batchbus_jobs_ended", "Jobs that ended, by how.", labels=["cause"])
         for cause, count in ({"succeeded": 0} | self._ended).items():
             ended.add_metric([cause], count)
-        yield from (jobs, longest, ended)
+        waits = HistogramMetricFamily("batchbus_wait_seconds", "From submission to start.", labels=[])
+        waits.add_metric([], _buckets(_WAIT_BOUNDS, self._waits), self._waited)
+        yield from (jobs, longest, ended, waits)
 
     def _nodes(self) -> Iterator[Metric]:
         state = self._picture.state
@@ -100,6 +104,9 @@ class Metrics(Collector):
             if view.service != "gate":
                 lag.add_metric(names, view.lag)
                 late.add_metric(names, view.lag_seconds)
-                buckets = zip([*map(str, COMMIT_BOUNDS), "+Inf"], accumulate(pulse.commits), strict=True)
-                commits.add_metric(names, list(buckets), pulse.commit_seconds)
+                commits.add_metric(names, _buckets(COMMIT_BOUNDS, pulse.commits), pulse.commit_seconds)
         yield from (role, lag, late, commits)
+
+
+def _buckets(bounds: tuple[float, ...], counts: list[int]) -> list[tuple[str, float]]:
+    return list(zip([*map(str, bounds), "+Inf"], accumulate(counts), strict=True))

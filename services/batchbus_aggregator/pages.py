@@ -49,7 +49,8 @@ def _jobs(picture: Picture, query: api.JobQuery, queue: str | None) -> Iterator[
     after = query.after or (0, WHOLE - 1)
     if query.ids is None:
         first = max(after[0], 1)
-        for job in picture.all_jobs(first, query.users, queue) if query.finished else picture.live_jobs(first):
+        users = query.users
+        for job in picture.all_jobs(first, users, queue) if query.finished else picture.live_jobs_of(users, first):
             yield from _with_members(picture, job, job.id, None, query.members, after)
         return
     for place, text in enumerate(query.ids[after[0] :], after[0]):

@@ -62,6 +62,7 @@ class Picture:
         self.changes: deque[Change] = deque(maxlen=_MOST_CHANGES)
         self._records: list[Record] = []
         self._serial = 0
+        self._owned: dict[str, dict[int, Job]] | None = None  # Each user's live jobs, once someone has asked.
 
     def apply(self, decisions: Iterable[events.Decision], time: float, position: int) -> None:
         """One batch of DECIDED."""
@@ -124,12 +125,23 @@ class Picture:
             yield state.jobs[number]
         yield from (job for job in self.undecided.values() if job.id >= first)
 
+    def live_jobs_of(self, users: list[str] | None, first: int = 1) -> Iterator[Job]:
+        if users is None:
+            return self.live_jobs(first)
+        if self._owned is None:
+            self._owned = {}
+            for job in self.state.jobs.values():
+                self._owned.setdefault(job.origin.user, {})[job.id] = job
+        undecided = (job for job in self.undecided.values() if job.origin.user in users)
+        owned = (self._owned.get(user, {}).values() for user in set(users))
+        return (job for job in heapq.merge(*owned, undecided, key=attrgetter("id")) if job.id >= first)
+
     def all_jobs(self, first: int, users: list[str] | None = None, queue: str | None = None) -> Iterator[Job]:
         """The live ones, and the finished ones of these users and this queue."""
         where = WHOLE_JOBS + " AND user IN (SELECT value FROM json_each(:users))" * (users is not None)
         values = {"users": msgspec.json.encode(users).decode(), "queue": queue}
         records = self.archive.records(where + " AND queue = :queue" * (queue is not None), values, "job", first - 1)
-        return heapq.merge((record.job for record in records), self.live_jobs(first), key=attrgetter("id"))
+        return heapq.merge((record.job for record in records), self.live_jobs_of(users, first), key=attrgetter("id"))
 
     def lately_finished(self, since: float, most: int) -> Iterator[Job]:
         """The latest first, with members of arrays as well as the arrays themselves."""
@@ -161,6 +173,11 @@ class Picture:
     def _changed(self, job: Job) -> None:
         if self.undecided:
             self.undecided.pop(job.id, None)
+        if self._owned is not None and job.index == WHOLE:
+            if job.outcome:
+                del self._owned[job.origin.user][job.id]
+            elif not job.revision:
+                self._owned.setdefault(job.origin.user, {})[job.id] = job
         if job.outcome is None:
             self._serial += 1
             self.changes.append((self._serial, self.state.time, job, job.letter(self.state.time)))

@@ -22,7 +22,7 @@ async def wait_for(follower: Follower, user: str, wait: api.Wait) -> api.Waited:
     through = picture.last_id if wait.through is None else min(max(wait.through, 0), picture.last_id)
     if wait.ids is None:
         # The last first: by its end most of the others have ended too, and need no wake-up each.
-        keys = [job.key for job in picture.live_jobs() if job.id <= through and job.origin.user == user][::-1]
+        keys = [job.key for job in picture.live_jobs_of([user]) if job.id <= through][::-1]
     else:
         keys = list(islice(_keys(picture, wait.ids), limits.IDS_PER_REQUEST + 1))
         limits.check("the wait", len(keys), limits.IDS_PER_REQUEST, "or more jobs", "wait for the whole array")
@@ -35,7 +35,7 @@ async def wait_for(follower: Follower, user: str, wait: api.Wait) -> api.Waited:
         return api.Waited(False, through)
     if wait.ids is None:
         values = {"user": user, "through": through}
-        counting = f"SELECT count(*), total(succeeded) FROM records WHERE {_OWN}"
+        counting = f"SELECT count(*), total(succeeded) FROM records INDEXED BY records_by_user WHERE {_OWN}"
         ((count, succeeded),) = await picture.archive.slow_query(counting, values)
         failed = picture.archive.records(f"{_OWN} AND NOT succeeded", values, "job")
         jobs = [record.job for record in islice(failed, min(count - int(succeeded), _MOST_FAILURES_LISTED))]

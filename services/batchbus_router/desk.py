@@ -66,7 +66,6 @@ class Desk:
         receipt = admitted if isinstance(admitted, Receipt) else await self._store(admitted)
         server, arrays = self._state.catalog.name, set(receipt.arrays)
         ids = [format_id(n, server, array=n in arrays) for n in range(receipt.first, receipt.first + receipt.count)]
-        log.info("admitted", job=ids[0], jobs=len(ids), user=caller.name)
         return api.Accepted(ids, notes)
 
     async def _store(self, submitted: events.Submitted) -> Receipt:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from batchbus import limits, subjects
+from batchbus import limits, logs, subjects
 from batchbus.bus import Bus
 from batchbus.events import Command, Decision, Submitted, Verdict
 from batchbus.jobs import Origin
@@ -88,7 +88,10 @@ class Recorder:
             await self._work.wait()
             self._work.clear()
             while commands := self._next_batch():
-                if not await self.admitted.append(Batch(time.time(), commands)):
+                if await self.admitted.append(Batch(time.time(), commands)):
+                    server = self.state.catalog.name
+                    logs.info_many([c.log_line("admitted", server) for c in commands if isinstance(c, Submitted)])
+                else:
                     self._queue.extendleft(reversed(commands))
 
     def _next_batch(self) -> list[Command]:

@@ -29,13 +29,13 @@ class Dependencies:
     def __init__(self, jobs: dict[int, Job]) -> None:
         self.fates = bytearray([Fate.NEVER_RAN])  # By job number. There is no job 0.
         self._jobs = jobs
-        self._dependents: dict[int, set[Job]] = {}
+        self.dependents: dict[int, set[Job]] = {}
 
     def copy_for(self, jobs: dict[int, Job]) -> "Dependencies":
         twin = Dependencies(jobs)
         twin.fates = self.fates.copy()
-        for number, dependents in self._dependents.items():
-            twin._dependents[number] = {jobs[job.id] for job in dependents if job.id in jobs}
+        for number, dependents in self.dependents.items():
+            twin.dependents[number] = {jobs[job.id] for job in dependents if job.id in jobs}
         return twin
 
     def can_meet(self, dependency: Dependency) -> bool:
@@ -51,11 +51,11 @@ class Dependencies:
     def await_unmet(self, job: Job) -> None:
         for dependency in job.unmet or ():
             if dependency.job in self._jobs:
-                self._dependents.setdefault(dependency.job, set()).add(job)
+                self.dependents.setdefault(dependency.job, set()).add(job)
 
     def unlink(self, job: Job) -> None:
         for dependency in job.spec.depend:
-            self._dependents.get(dependency.job, set()).discard(job)
+            self.dependents.get(dependency.job, set()).discard(job)
         job.unmet = job.impossible = None
 
     def ended(self, job: Job, succeeded: bool) -> None:
@@ -65,9 +65,7 @@ class Dependencies:
 
     def affected_by(self, number: int) -> Iterator[Job]:
         """The jobs with a dependency that is now met, or never can be, as that job has started or ended."""
-        if number not in self._dependents:
-            return
-        dependents = self._dependents[number] if number in self._jobs else self._dependents.pop(number)
+        dependents = self.dependents[number] if number in self._jobs else self.dependents.pop(number)
         dependencies = [Dependency(kind, number) for kind in _MET_BY]
         for job in sorted(dependents, key=lambda job: job.id):
             if sum(self._review(job, dependency) for dependency in dependencies):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from batchbus.api import Problem
 from batchbus.bundle import Bundle
 from batchbus.catalog import Catalog
-from batchbus.ids import WHOLE
+from batchbus.ids import WHOLE, format_id
 from batchbus.jobs import BackfillHold, Origin, Outcome, Spec, Stop
 from batchbus.request import Request, Slot
 from batchbus.reservations import Booking, Definition, Denial, Ending
@@ -28,6 +28,10 @@ class Submitted(Event):
     first: int
     bundle: Bundle
     catalog: int  # The version that they were admitted under.
+
+    def log_line(self, event: str, server: str) -> dict[str, object]:
+        job = format_id(self.first, server, array=bool(self.bundle.entries[0].spec.array))
+        return {"event": event, "job": job, "jobs": len(self.bundle.entries), "user": self.origin.user}
 
 
 class Alter(Event):

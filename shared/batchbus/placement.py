@@ -28,7 +28,7 @@ class Shortage(Struct, frozen=True):
 
 
 def free_room(request: Request) -> Room:
-    if request.place.exclusive:
+    if request.exclusive:
         return lambda node: node.free if node.usable and not node.jobs else None
     return lambda node: node.free if node.usable and not node.exclusive else None
 

@@ -72,6 +72,10 @@ class Request(Struct, frozen=True, omit_defaults=True, dict=True, weakref=True):
         return amounts
 
     @cached_property
+    def exclusive(self) -> bool:
+        return self.place.exclusive
+
+    @cached_property
     def reservation(self) -> int:
         return reservation_in(self.queue)
 
@@ -114,21 +118,26 @@ class Request(Struct, frozen=True, omit_defaults=True, dict=True, weakref=True):
     @cached_property
     def walltime(self) -> int | None:
         """The longest that the job may run."""
-        return self._seconds("walltime", "max_walltime")
+        return self._first_of("walltime", "max_walltime")
 
     @cached_property
     def least_walltime(self) -> int | None:
         """What the job may be shrunk to, if it may."""
-        return None if "walltime" in self.resources else self._seconds("min_walltime")
+        return None if "walltime" in self.resources else self._first_of("min_walltime")
 
     @cached_property
     def shortest_walltime(self) -> float:
-        shortest = self._seconds("walltime", "min_walltime")
+        shortest = self._first_of("walltime", "min_walltime")
         return math.inf if shortest is None else shortest
 
     @cached_property
     def expected_walltime(self) -> int | None:
-        return self._seconds("soft_walltime", "walltime", "max_walltime")
+        return self._first_of("soft_walltime", "walltime", "max_walltime")
 
-    def _seconds(self, *names: str) -> int | None:
+    @cached_property
+    def process_limits(self) -> tuple[int, int]:
+        """Its cput and its pmem, where 0 is no limit."""
+        return self._first_of("cput") or 0, self._first_of("pmem") or 0
+
+    def _first_of(self, *names: str) -> int | None:
         return next((value for name in names if isinstance(value := self.resources.get(name), int)), None)

@@ -83,7 +83,7 @@ class _Watch:
 
 def room_over(request: Request, node: Node, steps: Steps, start: float, end: float) -> Mapping[str, int] | None:
     room = steps.room(node.capacity, start, end)
-    return None if request.place.exclusive and room.get("ncpus") != node.capacity.get("ncpus") else room
+    return None if request.exclusive and room.get("ncpus") != node.capacity.get("ncpus") else room
 
 
 def find(
@@ -149,7 +149,7 @@ def _node_limits(request: Request, chunk: Chunk, nodes: Collection[Node], timeli
     most = 1 if request.place.scattered else chunk.count
     if chunk.wants or chunk.avoids:
         nodes = [node for node in nodes if not mismatch(chunk, node)]
-    if not request.place.exclusive:
+    if not request.exclusive:
         return [Limit(timeline(node), node.capacity, chunk.needs, most) for node in nodes]
     whole = ((node, {"ncpus": node.capacity.get("ncpus", 0)}) for node in nodes)
     return [Limit(timeline(node), cpus, cpus, 1, fits(chunk, node, node.capacity, most)) for node, cpus in whole]

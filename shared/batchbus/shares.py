@@ -48,7 +48,8 @@ class Shares:
         return present, average, tally.starts * 0.5 ** (elapsed / _STARTS_HALF_LIFE)
 
     def charge(self, job: Job, usage: Mapping[str, int], sign: int, now: float) -> None:
-        used = self._as_of(job, now).used
+        tally = self.users[job.origin.user]
+        used = tally.used if tally.updated == now else self._as_of(job, now).used
         for name, amount in usage.items():
             used[name] = used.get(name, 0) + sign * amount
 

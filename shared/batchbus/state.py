@@ -112,13 +112,13 @@ class State:
 
     def taken(self, request: Request, slots: list[Slot]) -> dict[str, dict[str, int]]:
         """What the slots keep from others on each node."""
-        if request.place.exclusive:
+        if request.exclusive:
             return {slot.node: self.whole(self.nodes[slot.node]) for slot in slots}
         return request.amounts(slots)
 
     def usage(self, request: Request, slots: list[Slot]) -> dict[str, int]:
         """A job that has nodes to itself is charged all that they have."""
-        if not request.place.exclusive:
+        if not request.exclusive:
             return request.usage
         whole = sum(map(Counter, self.taken(request, slots).values()), Counter[str]())
         return request.usage | whole
@@ -364,23 +364,23 @@ class State:
 
     def occupy(self, job: Job, run: Run, sign: int) -> None:
         """Usage changes here and nowhere else, so it always equals the sum over the running jobs."""
-        key, request = job.key, job.request
+        key, request, starts = (job.id, job.index), job.request, sign > 0
         for slot in run.slots:
-            node = self.nodes[slot.node]
+            node, count = self.nodes[slot.node], sign * slot.count
             free = node.free
             for name, amount in request.chunks[slot.chunk].needs.items():
-                free[name] = free.get(name, 0) - sign * amount * slot.count
-            if sign > 0:
+                free[name] = free.get(name, 0) - amount * count
+            if starts:
                 node.jobs[key] = job
             else:
                 node.jobs.pop(key, None)
-            node.exclusive = sign > 0 and request.place.exclusive
+            node.exclusive = starts and request.exclusive
             self._index(node)
-        for name, amount in request.pooled.items():
-            self.pool_used[name] += sign * amount
+        if request.pooled:
+            self.pool_used.update({name: sign * amount for name, amount in request.pooled.items()})
         self.quotas.charge(job, sign)
         self.shares.charge(job, run.usage, sign, self.time)
-        if sign > 0:
+        if starts:
             self.running[key] = job
         else:
             del self.running[key]
@@ -394,5 +394,5 @@ class State:
                 del self.reserved_jobs[number]
 
     def _tell_dependents(self, number: int) -> None:
-        for job in self.dependencies.affected_by(number):
+        for job in self.dependencies.affected_by(number) if number in self.dependencies.dependents else ():
             self.on_change(job)

@@ -47,7 +47,7 @@ def pool_timeline(state: State) -> Steps:
 def nodes_to_try(state: State, job: Job) -> Collection[Node]:
     """A full node is of use only to a chunk that needs no cpu."""
     nodes = matching(state, job, state.open_nodes if job.request.all_need_cpus else state.nodes.values())
-    return smallest_first(nodes) if job.request.place.exclusive else nodes
+    return smallest_first(nodes) if job.request.exclusive else nodes
 
 
 def smallest_first(nodes: Collection[Node]) -> list[Node]:
@@ -74,7 +74,7 @@ def place_within(state: State, job: Job, held: Mapping[Track, Mapping[str, int]]
 
     def room(node: Node) -> Mapping[str, int] | None:
         # Only a node that is reserved whole can be had whole.
-        if request.place.exclusive and held[node.name].get("ncpus", 0) < node.capacity.get("ncpus", 0):
+        if request.exclusive and held[node.name].get("ncpus", 0) < node.capacity.get("ncpus", 0):
             return None
         free = node.capacity if idle else at_present(node)
         return free and _least(free, {"vmem": free.get("vmem", 0)} | dict(held[node.name]))
@@ -107,7 +107,7 @@ def clear_until(state: State, job: Job, start: float, end: float) -> bool:
     assert job.run
     request = job.request
     wanted = [
-        (state.timeline(node), node.capacity, node.capacity if request.place.exclusive else amounts)
+        (state.timeline(node), node.capacity, node.capacity if request.exclusive else amounts)
         for name, amounts in request.amounts(job.run.slots).items()
         if name in state.calendar.tracks and (node := state.nodes[name])
     ]

@@ -73,7 +73,7 @@ def over_quota(state: State, job: Job, usage: dict[str, int]) -> OverQuota | Non
 
 def _least_usage(state: State, job: Job) -> dict[str, int]:
     request = job.request
-    if not (request.place.exclusive and state.quotas.accounts(job)):
+    if not (request.exclusive and state.quotas.accounts(job)):
         return request.usage
     return state.usage(
         request, place(request, smallest_first(matching(state, job, state.usable_nodes())), whole_room) or []

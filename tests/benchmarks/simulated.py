@@ -3,7 +3,6 @@
 import asyncio
 import json
 import secrets
-import signal
 import sys
 from contextlib import contextmanager
 
@@ -28,7 +27,7 @@ def admit_simulator(cluster):
     credential = Credential.read(cluster.folder / "many.json")
     config["accounts"]["BATCHBUS"]["users"].append({"user": credential.user, "password": credential.password})
     path.write_text(json.dumps(config))
-    cluster.process("nats-server").send_signal(signal.SIGHUP)
+    cluster.process("nats-server").terminate()  # The launcher starts it again.
 
 
 @contextmanager
@@ -92,7 +91,7 @@ class Users:
 
 
 async def simulate(credential, count):
-    bus, held = Bus(credential), {f"n{number:05}": {} for number in range(count)}
+    bus, held = Bus(credential, quiet=True), {f"n{number:05}": {} for number in range(count)}
     orders_of, encode = msgspec.msgpack.Decoder(Orders).decode, msgspec.msgpack.Encoder().encode
     inbox = asyncio.Queue()
     await bus.connect()

@@ -30,9 +30,10 @@ if len(sys.argv) > 1:
         print("ready", flush=True)
         threading.Event().wait()
 with tempfile.TemporaryDirectory() as folder:
-    with subprocess.Popen([sys.executable, "-m", __spec__.name, folder], stdout=subprocess.PIPE) as server:
-        try:
-            assert server.stdout.readline() == b"ready\n"
-            print(json.dumps({"commands": rate(Client(folder))}))
-        finally:
-            server.kill()  # It ignores SIGTERM.
+    server = subprocess.Popen([sys.executable, "-m", __spec__.name, folder], stdout=subprocess.PIPE)
+    try:
+        assert server.stdout.readline() == b"ready\n"
+        print(json.dumps({"commands": rate(Client(folder))}))
+    finally:
+        server.kill()  # It ignores SIGTERM.
+        server.wait()

@@ -87,7 +87,7 @@ class Cluster(RuleBasedStateMachine):
 
     def charged(self, job):
         whole = sum(self.site.state.nodes[name].capacity["ncpus"] for name in {slot.node for slot in job.run.slots})
-        return whole if job.request.place.exclusive else job.request.usage["ncpus"]
+        return whole if job.request.exclusive else job.request.usage["ncpus"]
 
     def quota_room(self, user):
         running = self.site.state.running.values()
@@ -124,7 +124,7 @@ class Cluster(RuleBasedStateMachine):
         ]
         present += [(state.jobs[hold.job].request, hold.slots)] if hold else []
         here = [(other, slot.count) for other, slots in present for slot in slots if slot.node == node.name]
-        if not node.up or any(other.place.exclusive or request.place.exclusive for other, _ in here):
+        if not node.up or any(other.place.exclusive or request.exclusive for other, _ in here):
             return 0
         free = {n: node.capacity[n] - sum(o.chunks[0].needs[n] * count for o, count in here) for n in ("ncpus", "mem")}
         return min(free[name] // need for name, need in request.chunks[0].needs.items() if need)
@@ -142,7 +142,7 @@ class Cluster(RuleBasedStateMachine):
         for job in filter(self.eligible, self.waiting()):
             request = job.request
             # What whole nodes cost depends on which they are, so here the worst is supposed.
-            if request.place.exclusive and min(4 * request.chunks[0].count, 10) > self.quota_room(job.origin.user)[0]:
+            if request.exclusive and min(4 * request.chunks[0].count, 10) > self.quota_room(job.origin.user)[0]:
                 continue
             rooms = [self.room(node, request, None) for node in state.nodes.values()]
             if hold and job.id != hold.job and self.site.now + (request.walltime or 2 * NO_LIMIT) > hold.start:

@@ -215,7 +215,7 @@ def test_a_job_may_edit_its_node_file_and_remove_its_script_without_harming_the_
     script = '#PBS -S /bin/sh\ncat "$PBS_NODEFILE"; echo x >> "$PBS_NODEFILE"; stat -c %a "$PBS_NODEFILE"; rm "$0"\n'
     cluster.run("batchbus", "wait", cluster.qsub("-J", "1-3%1", "-l", "host=n1", "-o", "^array_index^", script=script))
     assert [(cluster.work / name).read_text().split()[-2:] for name in "123"] == [["n1", "644"]] * 3
-    assert not list(cluster.folder.glob("nodes/*/jobs/*"))
+    until(lambda: not list(cluster.folder.glob("nodes/*/jobs/*")))
 
 
 def test_a_host_before_a_path_is_dropped_and_an_ambiguous_one_is_refused(cluster):

@@ -56,7 +56,7 @@ class SlurmReasons:
     def _find(self, job: Job) -> str:
         state = self._picture.state
         # What whole nodes cost under a quota takes a look at the nodes too.
-        costly = job.request.place.exclusive and state.quotas.accounts(job)
+        costly = job.request.exclusive and state.quotas.accounts(job)
         limit = over_quota(state, job, job.request.usage) if costly else limit_obstacle(state, job, self._picture.now)
         if limit:
             return _WORDS[type(limit)]

@@ -25,7 +25,7 @@ class Lines:
         self.awake: dict[Line, None] = {}
         self._lines: dict[tuple[str, str, int, int], Line] = {}
         self._line_of: dict[int, Line] = {}
-        self._parked: defaultdict[object, dict[Line, None]] = defaultdict(dict)
+        self.parked: defaultdict[object, dict[Line, None]] = defaultdict(dict)
 
     def put(self, job: Job) -> bool:
         """True if that may let a job start."""
@@ -50,7 +50,7 @@ class Lines:
         del line.jobs[job.id]
         if not line.jobs:
             del self._lines[line.key]
-            del (self.awake if line.parked_on is None else self._parked[line.parked_on])[line]
+            del (self.awake if line.parked_on is None else self.parked[line.parked_on])[line]
         elif job is line.head:
             while line.numbers[0] not in line.jobs:
                 heapq.heappop(line.numbers)
@@ -59,14 +59,14 @@ class Lines:
 
     def park(self, line: Line, cause: object) -> None:
         del self.awake[line]
-        self._parked[cause][line] = None
+        self.parked[cause][line] = None
         line.parked_on = cause
 
     def wake(self, cause: object) -> None:
-        for line in self._parked.pop(cause, ()):
+        for line in self.parked.pop(cause, ()):
             line.parked_on = None
             self.awake[line] = None
 
     def wake_all(self) -> None:
-        for cause in list(self._parked):
+        for cause in list(self.parked):
             self.wake(cause)

@@ -1,0 +1,46 @@
+"""The decisions that an administrator would look for in the log."""
+
+from typing import Any
+
+from batchbus import events
+from batchbus.ids import format_id, reservation_id
+
+
+def log_lines(made: list[events.Decision], server: str) -> list[dict[str, Any]]:
+    lines: list[dict[str, Any]] = []
+    for event in made:
+        if type(event) is events.Started:
+            job = format_id(event.job, server, event.index)
+            lines.append({"event": "started", "job": job, "node": event.slots[0].node})
+        elif type(event) is events.Ended:
+            job, outcome = format_id(event.job, server, event.index), event.outcome
+            lines.append({"event": "ended", "job": job, "cause": outcome.cause, "exit_status": outcome.exit_status})
+        elif line := _rarer(event, server):
+            lines.append(line)
+    return lines
+
+
+def _rarer(event: events.Decision, server: str) -> dict[str, Any] | None:
+    match event:
+        case events.Requeued():
+            return {"event": "queued again", "job": format_id(event.job, server, event.index), "why": event.why}
+        case events.NodeUp():
+            return {"event": "node up", "node": event.node, "fault": event.fault or event.health}
+        case events.NodeDown() | events.NodeRemoved():
+            return {"event": "node down" if type(event) is events.NodeDown else "node removed", "node": event.node}
+        case events.NodeMarked():
+            return {
+                "event": f"node {'offline' if event.offline else 'online'}",
+                "node": event.node,
+                "why": event.comment,
+            }
+        case events.Booked() | events.Rebooked() | events.Unbooked():
+            why = "confirmed" if isinstance(event, events.Booked) else event.why
+            return {
+                "event": "reservation changed",
+                "reservation": reservation_id(event.reservation, server),
+                "why": why,
+            }
+        case events.CatalogChanged():
+            return {"event": "site changed", "version": event.catalog.version, "user": event.by}
+    return None
