@@ -29,18 +29,18 @@ class Desk:
 
     def handlers(self) -> dict[str, Handler]:
         return {
-            "jobs": (api.JobQuery, self._jobs),
-            "table": (api.TableQuery, lambda _, query: self._listing.page(query)),
-            "wait": (api.Wait, self._wait),
-            "watch": (api.Watch, self._watch),
-            "usage": (api.UsageQuery, self._usage),
-            "history": (api.HistoryQuery, self._history),
-            "explain": (api.Explain, self._explain),
-            "nodes": (api.NodeQuery, self._nodes),
-            "reservations": (api.ReservationQuery, self._reservations),
-            "status": (api.Message, self._status),
-            "site": (api.SiteQuery, self._site),
-            "web": (api.Message, self._web),
+            "jobs": self._jobs,
+            "table": lambda _, query: self._listing.page(query),
+            "wait": self._wait,
+            "watch": self._watch,
+            "usage": self._usage,
+            "history": self._history,
+            "explain": self._explain,
+            "nodes": self._nodes,
+            "reservations": self._reservations,
+            "status": self._status,
+            "site": self._site,
+            "web": self._web,
             **LmlDesk(self._follower).handlers(),
         }
 

@@ -13,10 +13,10 @@ from batchbus import limits, subjects
 from batchbus.bus import Bus, NoReply
 from batchbus.endpoint import failure, unknown_verb
 from batchbus.refusal import Code, Refused
+from batchbus.verbs import VERBS
 
 _REPLY_SECONDS = 60
 _LARGE_REQUESTS = 8
-_SERVICES = dict.fromkeys(subjects.ROUTER_VERBS, "router") | dict.fromkeys(subjects.AGGREGATOR_VERBS, "aggregator")
 
 
 class Relay:
@@ -87,10 +87,9 @@ class Relay:
         word, _, body = line.strip().partition(b" ")
         verb = word[:100].decode(errors="replace")
         # A suffix names the replica that holds the rest of a reply.
-        service = _SERVICES.get(re.sub(r"\.[0-9a-f]+\Z", "", verb))
-        if service is None:
+        if (known := VERBS.get(re.sub(r"\.[0-9a-f]+\Z", "", verb))) is None:
             raise unknown_verb(verb)
         try:
             return await self._bus.request(f"{subject}.{verb}", body, _REPLY_SECONDS)
         except NoReply as error:
-            raise Refused(Code.UNAVAILABLE, f"the {service} did not answer: {error}") from None
+            raise Refused(Code.UNAVAILABLE, f"the {known.service} did not answer: {error}") from None

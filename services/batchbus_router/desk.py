@@ -40,15 +40,15 @@ class Desk:
 
     def handlers(self) -> dict[str, Handler]:
         return {
-            **{action: (api.ControlJobs, partial(self._control, action)) for action in get_args(events.Action)},
-            "submit": (api.Submit, self._submit),
-            "check": (api.Submit, self._check),
-            "preview": (api.Submit, self._preview),
-            "alter": (api.AlterJob, self._alter),
-            "reserve": (api.Reserve, self._reserve),
-            "unreserve": (api.Unreserve, self._unreserve),
-            "mark": (api.ChangeNodes, self._mark),
-            "apply": (api.ApplySiteFile, self._apply),
+            **{action: partial(self._control, action) for action in get_args(events.Action)},
+            "submit": self._submit,
+            "check": self._check,
+            "preview": self._preview,
+            "alter": self._alter,
+            "reserve": self._reserve,
+            "unreserve": self._unreserve,
+            "mark": self._mark,
+            "apply": self._apply,
         }
 
     async def _submit(self, caller: Caller, submit: api.Submit) -> api.Accepted:

@@ -15,6 +15,7 @@ from batchbus.api import Failure, Problem
 from batchbus.bus import Bus, Message
 from batchbus.catalog import Catalog
 from batchbus.refusal import Code, Refused, did_you_mean, quoted
+from batchbus.verbs import VERBS
 from batchbus.vitals import Vitals
 
 log = structlog.get_logger()
@@ -30,8 +31,7 @@ class Caller(msgspec.Struct, frozen=True):
         return self.trusted and (self.owns_cluster or self.name == "root" or self.name in catalog.managers)
 
 
-# The type of a verb's message, and what answers it.
-Handler = tuple[type, Callable[[Caller, Any], Awaitable[object]]]
+Handler = Callable[[Caller, Any], Awaitable[object]]
 
 
 def failure(refused: Refused) -> bytes:
@@ -39,8 +39,7 @@ def failure(refused: Refused) -> bytes:
 
 
 def unknown_verb(verb: str) -> Refused:
-    verbs = (*subjects.ROUTER_VERBS, *subjects.AGGREGATOR_VERBS)
-    fix = did_you_mean(verb, verbs) or f"the verbs are {', '.join(verbs)}"
+    fix = did_you_mean(verb, VERBS) or f"the verbs are {', '.join(VERBS)}"
     return Refused(Code.BAD_MESSAGE, f"there is no verb {quoted(verb)}", fix)
 
 
@@ -48,8 +47,8 @@ async def serve_requests(bus: Bus, service: str, handlers: Mapping[str, Handler]
     """Replicas of a service share the requests."""
     open_requests: Counter[str] = Counter()
 
-    async def answer(caller: Caller, handler: Handler, message: Message) -> None:
-        kind, handle = handler
+    async def answer(caller: Caller, verb: str, message: Message) -> None:
+        kind, handle = VERBS[verb.partition(".")[0]].request, handlers[verb]
         open_requests[caller.name] += 1
         try:
             if open_requests[caller.name] > limits.OPEN_REQUESTS:
@@ -76,7 +75,7 @@ async def serve_requests(bus: Bus, service: str, handlers: Mapping[str, Handler]
             # The server lets a sender name any reply subject, and we would publish there with our own rights.
             if message.reply.startswith(f"{inbox}.") and _PLAIN_SUBJECT.fullmatch(message.reply):
                 caller = Caller(name := unquote(user), door != "gate", name == bus.credential.owner)
-                group.create_task(answer(caller, handlers[verb], message))
+                group.create_task(answer(caller, verb, message))
             else:
                 log.warning("request ignored: its reply subject is not in the sender's inbox", subject=message.subject)
 

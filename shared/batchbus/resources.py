@@ -1,7 +1,7 @@
 """What a resource is, and the table of those that every site has."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -11,14 +11,20 @@ from batchbus.values import Value
 
 Type = Literal["long", "float", "size", "duration", "boolean", "string", "string_array"]
 
-_PARSERS: dict[Type, Callable[[str], Value]] = {
-    "long": values.parse_integer,
-    "float": values.parse_float,
-    "size": values.parse_size,
-    "duration": values.parse_duration,
-    "boolean": values.parse_boolean,
-    "string": str,
-    "string_array": lambda text: [item.strip() for item in text.split(",")],
+
+class _Notation(NamedTuple):
+    parse: Callable[[str], Value]
+    format: Callable[[int], str] = str  # For a type that is held as an integer.
+
+
+_TYPES: dict[Type, _Notation] = {
+    "long": _Notation(values.parse_integer),
+    "float": _Notation(values.parse_float),
+    "size": _Notation(values.parse_size, values.format_size),
+    "duration": _Notation(values.parse_duration, values.format_duration),
+    "boolean": _Notation(values.parse_boolean),
+    "string": _Notation(str),
+    "string_array": _Notation(lambda text: [item.strip() for item in text.split(",")]),
 }
 
 
@@ -36,7 +42,7 @@ class Resource(Struct, frozen=True, omit_defaults=True):
 
     def parse(self, text: str) -> Value:
         try:
-            value = _PARSERS[self.type](text)
+            value = _TYPES[self.type].parse(text)
             if not text.isprintable():
                 raise Refused(Code.BAD_VALUE, f"{quoted(text)} holds a control character")
             if isinstance(value, int) and value < 0 and not self.signed:
@@ -48,10 +54,8 @@ class Resource(Struct, frozen=True, omit_defaults=True):
         return value
 
     def format(self, value: Value) -> str:
-        if isinstance(value, int) and self.type == "size":
-            return values.format_size(value)
-        if isinstance(value, int) and self.type == "duration":
-            return values.format_duration(value)
+        if isinstance(value, int):
+            return _TYPES[self.type].format(value)
         return ",".join(value) if isinstance(value, list) else str(value)
 
 

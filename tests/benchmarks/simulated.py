@@ -31,9 +31,11 @@ def admit_simulator(cluster):
 
 
 @contextmanager
-def simulated_cluster(folder, count, site=""):
+def simulated_cluster(folder, count, site="", users=(), **env):
     """Its one real node has no cpus."""
-    with Cluster(folder, site, ["real:ncpus=0:mem=0"]) as cluster:
+    with Cluster(folder, site, ["real:ncpus=0:mem=0"], **env) as cluster:
+        for user in users:
+            cluster.run("batchbus", "credentials", "issue", "user", user)
         credential = msgspec.structs.replace(cluster.credential("node-real"), user="many", password=secrets.token_hex())
         (cluster.folder / "many.json").write_bytes(msgspec.json.encode(credential))
         admit_simulator(cluster)

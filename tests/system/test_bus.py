@@ -12,12 +12,13 @@ import pytest
 import pytest_asyncio
 from msgspec.structs import replace
 
-from batchbus import JobRequest, Refused, limits, subjects
+from batchbus import JobRequest, Refused, limits
 from batchbus.bucket import read_catalog
 from batchbus.folder import SocketAddress
 from batchbus.formats import BrokenStore
 from batchbus.jetstream import create_stream
 from batchbus.streams import Batch, Stream
+from batchbus.verbs import VERBS
 from batchbus_cli.launcher.server_binary import find_server
 from tests.cluster import ME, ROOT, connected, until
 
@@ -128,7 +129,7 @@ MALFORMED = [
 ]
 
 
-@pytest.mark.parametrize("verb", [*subjects.ROUTER_VERBS, *subjects.AGGREGATOR_VERBS])
+@pytest.mark.parametrize("verb", VERBS)
 async def test_a_malformed_message_gets_an_answer_that_names_the_cause(cluster, verb):
     async with connected(cluster.credential(f"user-{ME}")) as bus:
         for message in MALFORMED:

@@ -13,9 +13,11 @@ import msgspec
 import pytest
 
 from batchbus import JobRequest, subjects
+from batchbus.formats import FORMAT
 from batchbus.jetstream import call, stream_info
 from batchbus.snapshots import Positions, drop_snapshot, list_snapshots, store_snapshot
-from tests.cluster import Cluster, connected, until
+from tests.cluster import ROOT, Cluster, connected, until
+from tests.stores.make import contents
 
 OFTEN = {"BATCHBUS_SNAPSHOT_EVENTS": "50"}
 QUIET = {"command": ["true"], "stdout": "/dev/null", "stderr": "/dev/null"}
@@ -247,3 +249,23 @@ def test_a_stopped_cluster_can_be_backed_up_and_a_bad_file_is_refused_before_any
     ]:
         file.write_bytes(data)
         assert words in copy.run("batchbus", "restore", file, status=1).stderr and not copy.folder.exists()
+
+
+@pytest.mark.parametrize("kind", ["store.tar.gz", "sample.backup"])
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_the_sample_of_every_format_opens_whole(tmp_path, version, kind):
+    sample, cluster = ROOT / f"tests/stores/format-{version}", Cluster(tmp_path)
+    if kind == "sample.backup":
+        cluster.run("batchbus", "restore", sample / kind)
+    else:
+        shutil.unpack_archive(sample / kind, cluster.folder)
+    expected = json.loads((sample / "contents.json").read_text())
+    cluster.site.write_text(expected["site"])
+
+    async def opened():
+        async with cluster.client() as client:
+            return await contents(client)
+
+    with cluster:
+        assert asyncio.run(opened()) == expected
+        assert cluster.finished(cluster.shell("true"))["Exit_status"] == 0

@@ -26,7 +26,7 @@ class LmlDesk:
         self._snapshots: dict[str, str] = {}
 
     def handlers(self) -> dict[str, Handler]:
-        return dict.fromkeys(("lml", self._own_lml), (LmlQuery, self._lml))
+        return dict.fromkeys(("lml", self._own_lml), self._lml)
 
     async def _lml(self, caller: Caller, query: LmlQuery) -> LmlPage:
         """The pages of one document come from one snapshot, which this replica keeps for a while."""
