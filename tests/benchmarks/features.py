@@ -34,6 +34,7 @@ def steps(cluster, size):
     cluster.site.write_text('[[quotas]]\nname = "new"\nrunning = { jobs = 1000000 }')
     yield "batchbus site apply, with N jobs", timed("batchbus", "site", "apply", cluster.site)
     yield "pbs_rsub, with N jobs", timed("pbs_rsub", "-R", "203601010000", "-D", "3600", "-l", "select=8:ncpus=8")
+    cluster.run("pbs_rdel", "R1")
     yield "batchbus backup, with N jobs", timed("batchbus", "backup", "copy")
     yield "qdel of N jobs", timed("qdel", "all")
     cluster.run("batchbus", "wait", "--all", status=1)

@@ -1,17 +1,21 @@
 """10,000 simulated nodes and 50,000 live jobs: what reads take, and what they cost the jobs that flow meanwhile."""
 
 import json
+import os
+import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
-from contextlib import contextmanager
 from statistics import median
 
+from batchbus.folder import nearest_gate
 from tests.benchmarks.commands import milliseconds
 from tests.benchmarks.figures import Row, seconds
 from tests.benchmarks.simulated import simulated_cluster
+from tests.cluster import ROOT
 
 NODES, RUNNING, HELD, FLOWING, POLLERS = 10_000, 30_000, 20_000, 40_000, 50
 
@@ -29,26 +33,42 @@ def job_rate(cluster):
     return FLOWING / seconds(run)
 
 
-@contextmanager
-def polling(poll):
-    """Each poller asks once a second, or as often as it can. Gives a list with each poll's seconds."""
-    stop, taken = threading.Event(), []
+def request():
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(nearest_gate())
+        connection.sendall(b"table {}\n")
+        assert connection.makefile("rb", 1 << 20).readline().endswith(b'"next":null}\n')
+
+
+def command():
+    subprocess.run(["qstat"], stdout=subprocess.DEVNULL, check=True)
+
+
+def poll_for_ever(poll):
+    """Each poller asks once a second, or as often as it can. Prints a mark for each poll."""
 
     def poller(number):
         pause = number / POLLERS
-        while not stop.wait(pause):
-            taken.append(spent := seconds(poll))
-            pause = max(1 - spent, 0)
+        while True:
+            time.sleep(pause)
+            pause = max(1 - seconds(poll), 0)
+            os.write(1, b".")
 
-    threads = [threading.Thread(target=poller, args=[number]) for number in range(POLLERS)]
-    for thread in threads:
-        thread.start()
-    try:
-        yield taken
-    finally:
-        stop.set()
-        for thread in threads:
-            thread.join()
+    for number in range(POLLERS):
+        threading.Thread(target=poller, args=[number]).start()
+
+
+def polled(cluster, kind):
+    """Gives the job rate and the polls a second. The pollers are one session, as on a login node of their own."""
+    program = [sys.executable, "-m", __name__, kind]
+    with subprocess.Popen(
+        program, cwd=ROOT, env=cluster.env, stdout=subprocess.PIPE, start_new_session=True
+    ) as pollers:
+        for _ in range(POLLERS):
+            pollers.stdout.raw.read(1)
+        rate = job_rate(cluster)
+        os.killpg(pollers.pid, signal.SIGKILL)
+        return rate, len(pollers.stdout.read()) * rate / FLOWING
 
 
 def measure():
@@ -60,22 +80,7 @@ def measure():
         for command, taken in zip(commands, milliseconds(cluster, *commands, runs=5), strict=True):
             yield Row(f"{' '.join(command)}, {NODES:,} nodes and {RUNNING + HELD:,} jobs", taken, "ms")
 
-        def request():
-            with socket.socket(socket.AF_UNIX) as connection:
-                connection.connect(str(cluster.folder / "gate.sock"))
-                connection.sendall(b"table {}\n")
-                assert connection.makefile("rb", 1 << 20).readline().endswith(b'"next":null}\n')
-
-        def command():
-            subprocess.run(["qstat"], env=cluster.env, stdout=subprocess.DEVNULL, check=True)
-
-        def polled(poll):
-            with polling(poll) as taken:
-                time.sleep(1)
-                began, before = time.perf_counter(), len(taken)
-                return job_rate(cluster), (len(taken) - before) / (time.perf_counter() - began)
-
-        runs = [(job_rate(cluster), *polled(request), *polled(command)) for _ in range(3)]
+        runs = [(job_rate(cluster), *polled(cluster, "request"), *polled(cluster, "command")) for _ in range(3)]
         alone, *figures = map(median, zip(*runs, strict=True))
         yield Row("jobs that flow through, with no pollers", alone, "a second")
         kinds = "clients sending qstat's request", "qstat processes on the same cores"
@@ -83,3 +88,7 @@ def measure():
             yield Row(
                 f"with {POLLERS} {kind} ({polls:.0f} polls a second)", rate, "a second", rate / alone, "no pollers"
             )
+
+
+if __name__ == "__main__":
+    poll_for_ever(request if sys.argv[1] == "request" else command)

@@ -40,7 +40,7 @@ def test_every_verb_command_and_setting_is_in_the_docs():
     api, reference = DOCS[ROOT / "docs/api.md"], DOCS[ROOT / "docs/reference.md"]
     source = "".join(path.read_text() for part in ("shared", "services") for path in (ROOT / part).rglob("*.py"))
     assert [verb for verb in VERBS if f"`{verb}`" not in api] == []
-    assert [name for name in batchbus.commands if not re.search(f"`{name}[` ]", reference)] == []
+    assert [name for name in batchbus.list_commands(None) if not re.search(f"`{name}[` ]", reference)] == []
     assert [name for name in set(re.findall(r"BATCHBUS_[A-Z_]+", source)) if f"`{name}`" not in reference] == []
 
 
