@@ -64,6 +64,6 @@ def _running(picture: Picture, job: Job, since: float, until: float) -> tuple[An
 def ended_in(picture: Picture, query: api.HistoryQuery) -> Iterator[tuple[api.Cursor, Job]]:
     """Every job and cut-off run that was submitted before the period's end, and ended after its start."""
     values = {"since": query.since, "until": query.until or picture.now}
-    after = serial_of(*query.after) if query.after else 0
-    for record in picture.archive.records(f"{ENDED_SINCE} AND submitted < :until", values, after=after):
+    after = serial_of(*query.after) if query.after else (picture.archive.first_since(query.since) or 1 << 62) - 1
+    for record in picture.archive.records("ended >= :since AND submitted < :until", values, after=after):
         yield cursor_of(record.serial), record.job

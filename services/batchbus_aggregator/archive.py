@@ -39,12 +39,13 @@ CREATE TABLE IF NOT EXISTS records (
     user TEXT, project TEXT, queue TEXT, succeeded INTEGER, submitted REAL, started REAL, ended REAL,
     cpus INTEGER, gpus INTEGER, mem REAL, cput REAL
 );
-CREATE INDEX IF NOT EXISTS records_by_job ON records (member = -1, job, member) WHERE final;
-CREATE INDEX IF NOT EXISTS records_by_user ON records (user, job, succeeded) WHERE final AND (member = -1) = 1;
+CREATE INDEX IF NOT EXISTS records_by_job ON records (job, member) WHERE final;
+CREATE INDEX IF NOT EXISTS records_by_user ON records (user, job, succeeded) WHERE final AND member = -1;
 """
-WHOLE_JOBS = "final AND (member = -1) = 1"
+WHOLE_JOBS = "final AND member = -1"
 # With a time for its parameter. It spares a look at what ended before.
-ENDED_SINCE = "serial >= (SELECT min(first) FROM pages WHERE ended >= :since) AND ended >= :since"
+_FIRST_SINCE = "SELECT min(first) FROM pages INDEXED BY pages_by_time WHERE ended >= :since"
+ENDED_SINCE = f"serial >= ({_FIRST_SINCE}) AND ended >= :since"
 
 
 class Record(Struct, gc=False):
@@ -136,9 +137,14 @@ class Archive:
     def find(self, number: int, index: int = WHOLE) -> Record | None:
         if record := self._pending_jobs.get((number, index)):
             return record
-        query = "SELECT page, place FROM records WHERE final AND (member = -1) = ? AND job = ? AND member = ?"
-        row = self._db.execute(query, [index == WHOLE, number, index]).fetchone()
+        query = "SELECT page, place FROM records WHERE final AND job = ? AND member = ?"
+        row = self._db.execute(query, [number, index]).fetchone()
         return self._page(row[0])[int(row[1])] if row else None
+
+    def first_since(self, moment: float) -> int | None:
+        """The serial of the first record since then."""
+        (first,) = self.query(f"SELECT min(serial) FROM records WHERE {ENDED_SINCE}", {"since": moment})[0]
+        return None if first is None else int(first)
 
     def records(self, where: str, values: dict[str, Any], order: str = "serial", after: int = 0) -> Iterator[Record]:
         """Those that meet an SQL condition, by a unique column, which descends if it is written with a minus."""

@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter
+from collections.abc import Mapping
 from itertools import islice
+from operator import attrgetter
 
 import msgspec
 
@@ -13,7 +15,7 @@ from batchbus.jobs import Job, Outcome, Run, output_path
 from batchbus.nodes import Node
 from batchbus.reasons import Reason, ServiceDown, in_words
 from batchbus.resources import resource_list
-from batchbus.values import format_duration
+from batchbus.values import Value, format_duration
 from batchbus.waiting import own_obstacle, shared_obstacle
 from batchbus_aggregator.picture import Picture
 
@@ -31,6 +33,7 @@ class JobViews:
         self._manager = manager
         self._reasons: dict[tuple[str, str, int], Reason] = {}
         self._words: dict[int, tuple[Reason, str]] = {}
+        self._lists: dict[int, tuple[object, dict[str, str | int]]] = {}
 
     def letter(self, job: Job) -> str:
         # PBS calls a finished member "expired" until its whole array has finished.
@@ -97,10 +100,16 @@ class JobViews:
             return job.outcome.walltime or job.modified - run.started
         return max(self._picture.now - run.started, 0)
 
+    def _listed(self, amounts: Mapping[str, Value]) -> dict[str, str | int]:
+        """Most jobs share their request with others."""
+        if id(amounts) not in self._lists:
+            self._lists[id(amounts)] = amounts, resource_list(self._catalog.resources, amounts)
+        return self._lists[id(amounts)][1]
+
     def _slots(self, job: Job, most: int | None = None) -> list[api.SlotView]:
         chunks = job.request.chunks
         return [
-            api.SlotView(slot.node, slot.count, resource_list(self._catalog.resources, chunks[slot.chunk].needs))
+            api.SlotView(slot.node, slot.count, self._listed(chunks[slot.chunk].needs))
             for slot in (job.run.slots[:most] if job.run else ())
         ]
 
@@ -129,14 +138,14 @@ class JobViews:
             submitted=origin.time,
             modified=job.modified,
             resources=totals,
-            resource_list=resource_list(self._catalog.resources, totals),
+            resource_list=self._listed(totals),
             stdout=output_path(spec, origin.workdir, name, "o"),
             stderr=output_path(spec, origin.workdir, name, "e"),
             holds=job.holds + "s" * (bool(job.unmet) and "s" not in job.holds),
             attempts=job.attempts,
             depend=",".join(":".join([kind, *ids]) for kind, ids in depend.items()),
             slots=self._slots(job),
-            **{field: getattr(spec, field) for field in _AS_IN_SPEC},
+            **dict(zip(_AS_IN_SPEC, _from_spec(spec), strict=True)),
         )
         if job.run:
             detail.started = job.run.started
@@ -170,6 +179,7 @@ _AS_IN_SPEC = (
     *("join", "keep", "priority", "rerunnable", "umask", "remove", "shell"),
     *("group", "account", "project", "directory", "start_after", "requirements"),
 )
+_from_spec = attrgetter(*_AS_IN_SPEC)
 
 
 def ending(job: Job, outcome: Outcome) -> str:

@@ -9,7 +9,7 @@ from itertools import islice, takewhile
 from operator import itemgetter
 
 from batchbus import api
-from batchbus_aggregator.archive import ENDED_SINCE, cursor_of, serial_of
+from batchbus_aggregator.archive import cursor_of, serial_of
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews
 
@@ -18,7 +18,7 @@ _MOST_EVENTS = 1000
 
 def cursor_at(picture: Picture, moment: float) -> api.Cursor:
     """Just before the first event since then."""
-    (first,) = picture.archive.query(f"SELECT min(serial) FROM records WHERE {ENDED_SINCE}", {"since": moment})[0]
+    first = picture.archive.first_since(moment)
     newer = takewhile(lambda change: change[1] >= moment, reversed(picture.changes))
     return cursor_of(min([first or serial_of(picture.position + 1), *(change[0] for change in newer)]) - 1)
 

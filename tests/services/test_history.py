@@ -11,7 +11,8 @@ from batchbus.job_table import JobTable, _Members, _Row
 from batchbus.jobs import Job, Members, Outcome
 from batchbus_aggregator.accounting import usage
 from batchbus_aggregator.archive import Archive
-from batchbus_aggregator.watching import events_after
+from batchbus_aggregator.pages import history_page
+from batchbus_aggregator.watching import cursor_at, events_after
 from tests.pipeline import Pipeline
 
 HOUR = 3600
@@ -116,3 +117,17 @@ def test_a_watcher_gets_every_end_once_however_far_behind_it_is(monkeypatch, rem
     seen = [(int(event.id.split(".")[0]), event.state) for page in pages for event in page.events]
     assert [number for number, state in seen if state == "F"] == mine
     assert remembered == 10 or sorted(seen) == sorted(itertools.product(mine, "QRF"))
+
+
+def test_a_look_up_does_not_read_the_whole_history():
+    site = Pipeline(nodes=["n1:ncpus=3000"])
+    for user in ("alice", "bob"):
+        site.advance(HOUR)
+        last = site.submit([JobRequest(script="")] * (3000 if user == "alice" else 2), user)[-1]
+        site.end_all(list(site.state.running.values()))
+    steps = []
+    site.picture.archive._db.set_progress_handler(lambda: steps.append(1), 100)
+    assert site.job(last).state == "F" and len(list(site.picture.lately_finished(site.now, 9))) == 2
+    assert len(history_page(site.picture, api.HistoryQuery(since=site.now, until=site.now + 1))["jobs"]) == 2
+    assert len(events_after(site.picture, "bob", cursor_at(site.picture, site.now)).events) == 6
+    assert len(steps) < 20
