@@ -204,6 +204,7 @@ def _contents(value):
     if not isinstance(value, dict):
         return value
     skipped = ("timeline", "on_change", "_folds", "_blobs", "_requests", "_usable", "_usable_capacity", "dependents")
+    skipped += ("shortlists",)
     return {repr(_contents(k)): kept for k, v in value.items() if k not in skipped and (kept := _contents(v))}
 
 

@@ -20,6 +20,7 @@ from batchbus.nodes import UNLIMITED, Node, Nodes
 from batchbus.quotas import Quotas
 from batchbus.request import Request, Slot
 from batchbus.shares import Shares
+from batchbus.shortlists import Shortlists
 from batchbus.steps import Steps
 
 
@@ -32,6 +33,7 @@ class State:
         self.shares = Shares()
         self.nodes = Nodes()
         self.open_nodes: dict[Node, None] = {}  # Those that are usable and have a free cpu.
+        self.shortlists = Shortlists()
         self.hold: BackfillHold | None = None
         self.calendar = Calendar()
         self.reserved_jobs: dict[int, dict[Job, None]] = {}  # Those that run in each reservation.
@@ -241,10 +243,12 @@ class State:
             self.nodes.leaving[node.name] = node
         self._capacity_changed()
 
-    def _index(self, node: Node) -> None:
+    def _index(self, node: Node, gained: bool = True) -> None:
         node.timeline = None
         if node.free.get("ncpus", 0) > 0 and node.usable and not node.exclusive:
             self.open_nodes[node] = None
+            if gained:
+                self.shortlists.gained_room(node)
         else:
             self.open_nodes.pop(node, None)
 
@@ -375,7 +379,7 @@ class State:
             else:
                 node.jobs.pop(key, None)
             node.exclusive = starts and request.exclusive
-            self._index(node)
+            self._index(node, gained=not starts)
         if request.pooled:
             self.pool_used.update({name: sign * amount for name, amount in request.pooled.items()})
         self.quotas.charge(job, sign)

@@ -19,6 +19,7 @@ from batchbus.steps import Steps
 
 # Longer than any hold is away.
 _FOR_EVER = 4 * NO_LIMIT
+_FEW_NODES = 32
 _LONGEST_SHRUNK = 5 * 365 * 86400
 
 
@@ -46,7 +47,11 @@ def pool_timeline(state: State) -> Steps:
 
 def nodes_to_try(state: State, job: Job) -> Collection[Node]:
     """A full node is of use only to a chunk that needs no cpu."""
-    nodes = matching(state, job, state.open_nodes if job.request.all_need_cpus else state.nodes.values())
+    request = job.request
+    nodes: Collection[Node] = state.open_nodes if request.all_need_cpus else state.nodes.values()
+    if len(nodes) > _FEW_NODES and request.all_need_cpus and len(request.chunks) == 1:
+        nodes = state.shortlists.nodes_for(request.chunks[0], request.kinds[0], request.place.scattered, nodes)
+    nodes = matching(state, job, nodes)
     return smallest_first(nodes) if job.request.exclusive else nodes
 
 

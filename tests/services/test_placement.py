@@ -1,9 +1,13 @@
 from itertools import product
+from random import Random
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from batchbus import events
+from batchbus.placement import free_room, place
+from batchbus.timelines import fit_now
 from tests.pipeline import Pipeline
 
 SITE = """
@@ -108,3 +112,20 @@ def test_a_job_starts_on_idle_nodes_if_there_is_any_way_to_place_it(nodes, chunk
     select = "+".join(f"1:ncpus={cpus}:mem={mem}gb" for cpus, mem in chunks)
     site.qsub("-l", f"select={select},place={'scatter' if scatter else 'free'}")
     assert bool(site.running) == any(map(works, product(range(len(nodes)), repeat=len(chunks))))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_on_many_nodes_no_job_waits_that_a_look_at_every_node_would_place(seed):
+    choose = Random(seed).choice
+    site = Pipeline(nodes=[f"n{n}:ncpus=8:mem={choose([4, 8])}gb" for n in range(60)])
+    state, waited = site.negotiator.state, 0
+    for _ in range(90):
+        select = f"{choose([1, 1, 3, 9])}:ncpus={choose([1, 2])}:mem={choose([1, 3, 5])}gb"
+        site.qsub("-l", f"select={select},place={choose(['free', 'scatter', 'pack'])},walltime=60", "-J", "1-2")
+        site.end_all([job for job in site.state.running.values() if choose(range(60)) == 0])
+        site.round([events.MarkNodes(site.origin("root"), [choose(list(site.nodes))], choose([False, False, True]))])
+        for job in state.jobs.values():
+            anywhere = place(job.request, state.nodes.values(), free_room(job.request))
+            assert bool(fit_now(state, job)) == bool(anywhere)
+            waited += not anywhere and len(state.open_nodes) > 32
+    assert waited > 100
