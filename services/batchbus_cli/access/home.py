@@ -22,7 +22,7 @@ from batchbus_cli.access.certificate import as_address, new_authority, new_certi
 from batchbus_cli.access.rights import addresses, permissions
 
 CORE: tuple[Kind, ...] = ("router", "planner", "negotiator", "aggregator")
-_RUNNER = Path(__file__).with_name("run-nats.sh")
+_FOR_SERVERS = [Path(__file__).with_name(name) for name in ("run-nats.sh", "server.conf")]
 
 
 class Layout(Struct):
@@ -101,7 +101,8 @@ class Home:
             write_private(self.nats / "key.pem", key)
             write_private(self.nats / "certificate.pem", certificate)
             write_private(self.nats / "ca.pem", (tls / "ca.pem").read_text())
-        write_private(self.nats / _RUNNER.name, _RUNNER.read_text())
+        for file in _FOR_SERVERS:
+            write_private(self.nats / file.name, file.read_text())
         write_private(self._layout, msgspec.json.encode(layout).decode())
         with self.changing() as credentials:
             for name, credential in credentials.items():
@@ -122,6 +123,9 @@ class Home:
     def changing(self) -> Iterator[dict[str, Credential]]:
         """Stores the credentials as they are left, and the servers' configuration with them."""
         self.credentials()
+        # What root wrote here, the servers of another owner could not read.
+        if self.path.stat().st_uid != os.getuid():
+            raise Refused(Code.NOT_ALLOWED, f"only the owner of {self.path} can manage its credentials")
         with open(self.path / "credentials/lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             before = self.credentials()

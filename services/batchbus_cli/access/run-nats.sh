@@ -1,5 +1,6 @@
 #!/bin/sh
-# run-nats.sh STORE [OPTION...]: runs nats-server with the configuration in this folder. Restart it whenever it exits.
+# run-nats.sh STORE [-n NAME] [OPTION...]: runs nats-server with the configuration in this folder. Restart it whenever it
+# exits. Each server of a cluster needs a name of its own, which never changes. The default is the host's.
 #
 # After a write to a full disk, the server stores nothing more until it is restarted. So it is stopped then, and it is
 # started only when there is room.
@@ -7,6 +8,10 @@ set -eu
 mkdir -p "$1"
 store=$(cd "$1" && pwd)
 shift
+name=$(uname -n)
+[ "${1:-}" != -n ] || { name=$2; shift 2; }
+quoted() { printf '"%s"' "$(printf %s "$1" | sed 's/["\\]/\\&/g')"; }
+export BATCHBUS_SERVER_NAME="$(quoted "$name")" BATCHBUS_SERVER_STORE="$(quoted "$store")"
 cd "$(dirname "$0")"
 
 has_room() { [ "$(df -Pk "$store" | awk 'NR == 2 { print $4 }')" -ge 16384 ]; }
@@ -28,4 +33,4 @@ mkfifo "$folder/log"
     esac
   done
 } <"$folder/log" &
-exec "${BATCHBUS_NATS_SERVER:-nats-server}" --config nats.conf --store_dir "$store" "$@" 2>"$folder/log"
+exec "${BATCHBUS_NATS_SERVER:-nats-server}" --config server.conf "$@" 2>"$folder/log"
