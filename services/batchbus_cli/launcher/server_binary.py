@@ -59,7 +59,7 @@ def _unpack_from_debian(target: Path) -> None:
             Path(folder, part).mkdir(parents=True)
         private = {"State::lists": "lists", "Cache": "cache"}
         # Debian 12's own package is too old, and Debian 13's runs there.
-        if mirror := _debian_mirror():
+        if mirror := debian_mirror():
             Path(folder, "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} {_DEBIAN_SUITE} main\n")
             private |= {"Etc::sourcelist": "sources.list", "Etc::sourceparts": "parts"}
         apt = [
@@ -78,7 +78,7 @@ def _unpack_from_debian(target: Path) -> None:
         binary.replace(target)
 
 
-def _debian_mirror() -> str | None:
+def debian_mirror() -> str | None:
     release = platform.freedesktop_os_release()
     if release.get("ID") != "debian" or not _KEYRING.exists():
         return None
