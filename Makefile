@@ -24,6 +24,7 @@ bench: .venv/run.stamp
 lock: .venv/dev.stamp
 	$(COMPILE) pyproject.toml --all-extras --group build --group dev --group clients -o requirements/dev.txt
 	$(COMPILE) pyproject.toml --all-extras --group build --constraint requirements/dev.txt -o requirements/run.txt
+	$(COMPILE) pyproject.toml --group build --constraint requirements/dev.txt -o requirements/image.txt
 
 .venv/run.stamp: requirements/run.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("batchbus needs Python 3.11 or newer: try make PYTHON=python3.11")'
