@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import random
 import re
 import secrets
 import ssl
@@ -18,12 +19,16 @@ import structlog
 from nats.aio.client import Client as NatsClient
 from nats.aio.msg import Msg
 
+from batchbus import subjects
 from batchbus.credential import Credential
 from batchbus.refusal import Code, Refused
 
 log = structlog.get_logger()
 Message = Msg
 _JETSTREAM_SECONDS = 3
+_CLOSE_SECONDS = 3
+# About as long as the servers take to elect a stream's leader, in which time no beacon may be sent.
+_BEACON_SECONDS = 8
 # The way nats-py starts TLS makes asyncio warn of this, harmlessly, whenever a connection ends.
 logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
 # Its own patterns take a form feed in a reply subject for a separator, which the server does not, and lose their place.
@@ -57,6 +62,15 @@ class _GuardedClient(NatsClient):
             return None
         return message
 
+    async def _attempt_reconnect(self) -> None:
+        self.cut()
+        await super()._attempt_reconnect()
+
+    def cut(self) -> None:
+        """A polite close waits 30 s for a server that is paused or out of reach to answer TLS's goodbye."""
+        if writer := getattr(self._transport, "_io_writer", None):
+            writer.transport.abort()
+
 
 def status_of(message: Message) -> str:
     """The server's status code, if the message is one of its notices."""
@@ -76,6 +90,7 @@ class Bus:
         self._name = secrets.token_hex(8)
         self._numbers = itertools.count()
         self._waiting: dict[str, asyncio.Future[Message | None]] = {}
+        self._lookout: asyncio.Task[None] | None = None
 
     async def connect(self) -> None:
         try:
@@ -83,6 +98,8 @@ class Bus:
         except nats.errors.Error as error:
             raise ConnectionError(str(error)) from None
         await self.subscribe(f"{self.credential.inbox}.{self._name}.*", self._on_reply)
+        if self.replicated and self.credential.kind not in ("admin", "backup"):
+            self._lookout = asyncio.create_task(self._stay_with_the_majority())
 
     async def connect_within(self, seconds: float) -> None:
         """It gives up at once if the credential is refused."""
@@ -100,13 +117,15 @@ class Bus:
 
     async def _connect(self) -> None:
         await self._client.connect(
-            self.credential.servers,
+            # Shuffled once, so that the server that has just failed is the last to be tried again.
+            random.sample(self.credential.servers, len(self.credential.servers)),
+            dont_randomize=True,
             user=self.credential.user,
             password=self.credential.password,
             tls=ssl.create_default_context(cadata=self.credential.ca),
             max_reconnect_attempts=-1,
             reconnect_time_wait=0.25,  # type: ignore[arg-type]
-            ping_interval=2,
+            ping_interval=1 if self.replicated else 2,
             max_outstanding_pings=3,
             error_cb=self._on_error,
             disconnected_cb=self._on_disconnect,
@@ -115,10 +134,36 @@ class Bus:
             skip_subject_validation=True,
         )
 
+    async def _stay_with_the_majority(self) -> None:
+        """A server that has lost the others still answers pings, and would keep its clients for ever."""
+        silent = 0
+
+        def hear(_: Message) -> None:
+            nonlocal silent
+            silent = 0
+
+        await self.subscribe(subjects.BEACON, hear)
+        while True:
+            # Counted and not timed, so that a pause of our own is not held against the server.
+            await asyncio.sleep(1)
+            silent = silent + 1 if self.connected else 0
+            if silent > _BEACON_SECONDS:
+                silent = 0
+                await self._on_error(NoReply("no planner or negotiator is heard through this server; trying another"))
+                await self._client._process_op_err(nats.errors.StaleConnectionError())
+
     async def close(self) -> None:
         self._quiet = True
+        if self._lookout:
+            self._lookout.cancel()
         with suppress(nats.errors.Error, OSError):
-            await self._client.close()
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                await self._client.close()
+        self._client.cut()
+
+    @property
+    def replicated(self) -> bool:
+        return len(self.credential.servers) > 1
 
     @property
     def max_payload(self) -> int:
@@ -179,8 +224,14 @@ class Bus:
             raise NoReply("nothing is listening")
         return bytes(message.data)
 
-    async def jetstream(self, subject: str, data: bytes = b"", headers: dict[str, str] | None = None) -> Any:
-        answer = msgspec.json.decode(await self.request(subject, data, _JETSTREAM_SECONDS, headers))
+    async def jetstream(
+        self,
+        subject: str,
+        data: bytes = b"",
+        headers: dict[str, str] | None = None,
+        timeout: float = _JETSTREAM_SECONDS,
+    ) -> Any:
+        answer = msgspec.json.decode(await self.request(subject, data, timeout, headers))
         if error := answer.get("error"):
             raise JetStreamError(error.get("err_code", 0), error.get("description", ""))
         return answer

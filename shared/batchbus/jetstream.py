@@ -21,6 +21,8 @@ STREAM_NOT_FOUND = 10059
 _RETRY_SECONDS = 0.1
 _PULL_MESSAGES = 512
 _SILENCE_SECONDS = 3
+_LEASE_SECONDS = 3  # No follower stands for election until its leader has been silent for 4 s.
+_LIST_SECONDS = 10  # The server waits 4 s for consumers on a server that is away, and then leaves them out.
 _PULL = msgspec.json.encode(
     {"batch": _PULL_MESSAGES, "max_bytes": 24 << 20, "expires": 20 * 10**9, "idle_heartbeat": 10**9}
 )
@@ -35,9 +37,27 @@ class Extent(Struct):
     subjects: dict[str, int] = {}
 
 
+class _Follower(Struct):
+    active: int = 0  # Nanoseconds since it was heard from, or 0 if it never was.
+
+
+class _Group(Struct):
+    leader: str = ""
+    replicas: list[_Follower] = []
+
+
 class StreamInfo(Struct):
     created: str
     state: Extent
+    cluster: _Group | None = None
+
+    @property
+    def current(self) -> bool:
+        """A replica with no leader answers too, and so does a leader that has been cut off. Both may be behind."""
+        if not (self.cluster and (followers := self.cluster.replicas)):
+            return True
+        heard = sum(0 < follower.active < _LEASE_SECONDS * 10**9 for follower in followers)
+        return bool(self.cluster.leader) and 2 * heard >= len(followers)
 
 
 async def persistently(call: Callable[[], Awaitable[T]]) -> T:
@@ -60,7 +80,10 @@ async def call(bus: Bus, operation: str, **body: object) -> Any:
 
 
 async def stream_info(bus: Bus, name: str, **query: object) -> StreamInfo:
-    return msgspec.convert(await call(bus, f"STREAM.INFO.{name}", **query), StreamInfo)
+    info = msgspec.convert(await call(bus, f"STREAM.INFO.{name}", **query), StreamInfo)
+    if not info.current:
+        raise NoReply("the server that answered is not with a majority")
+    return info
 
 
 async def exists(bus: Bus, name: str) -> bool:
@@ -83,7 +106,7 @@ async def create_stream(bus: Bus, name: str, **config: object) -> None:
         "subjects": [subjects.stream(name), f"{subjects.stream(name)}.>"],
         "storage": "file",
     }
-    settings = {"deny_delete": True, "num_replicas": 3 if len(bus.credential.servers) >= 3 else 1} | config
+    settings = {"deny_delete": True, "num_replicas": 3 if bus.replicated else 1} | config
 
     async def create() -> None:
         if not await exists(bus, name):
@@ -170,5 +193,5 @@ async def read_stored(
 
 async def slowest_reader(bus: Bus, name: str) -> int | None:
     """How far the stream has been sent to the one that is furthest behind."""
-    listed = (await call(bus, f"CONSUMER.LIST.{name}"))["consumers"] or ()
+    listed = (await bus.jetstream(f"$JS.API.CONSUMER.LIST.{name}", timeout=_LIST_SECONDS))["consumers"] or ()
     return min((consumer["delivered"]["stream_seq"] for consumer in listed), default=None)

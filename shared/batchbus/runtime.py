@@ -44,7 +44,7 @@ async def _run(service: str, serve: Serve, credential: str) -> int:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     status = 1
     try:
-        await first_of(stop.wait(), _again_and_again(serve, _credential(service, credential)))
+        await first_of(_again_and_again(serve, _credential(service, credential)), stop.wait())
         status = 0
     except* (Refused, BrokenStore, OSError) as errors:
         log.error("cannot go on", error=str(leaf(errors)))

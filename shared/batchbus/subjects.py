@@ -8,6 +8,7 @@ BUCKET = "CATALOG"
 CATALOG_KEY = "site"
 ROLL_CALL = "batchbus.rollcall"
 PULSE_CALL = "batchbus.pulsecall"
+BEACON = "batchbus.beacon"  # Heard on every NATS server that is part of a majority.
 
 ROUTER_VERBS = (
     *("submit", "check", "preview", "alter"),

@@ -21,6 +21,7 @@ from batchbus.streams import Stream
 
 Role = Literal["starting", "active", "standby", "stopped"]
 PULSE_SECONDS = 1.0
+BEACON_KINDS = ("planner", "negotiator")  # Few, as every client hears each of their replicas.
 COMMIT_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
 
 
@@ -77,21 +78,37 @@ class Vitals:
         if self._bus.credential.kind in ("node", "user"):
             await asyncio.Event().wait()
         await self._bus.subscribe(subjects.PULSE_CALL, lambda _: self._news.set())
+        looking = asyncio.create_task(self._look_at_streams())
         try:
-            while True:
+            while not looking.done():
                 self._news.clear()
                 await self._publish()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(PULSE_SECONDS):
                         await self._news.wait()
-                        continue
-                for item in list(self._inputs.values()):
-                    with suppress(NoReply, JetStreamError):
-                        if (end := await item.stream.end()) > item.done():
-                            item.ends.append((time.monotonic(), end))
+            await looking
         finally:
+            looking.cancel()
             self.role = "stopped"
             await self._publish()
+
+    async def _look_at_streams(self) -> None:
+        """Apart from the pulse, which must go on while a stream has no leader."""
+        signalled = False
+
+        async def look(item: _Input) -> None:
+            nonlocal signalled
+            with suppress(NoReply, JetStreamError):
+                if (end := await item.stream.end()) > item.done():
+                    item.ends.append((time.monotonic(), end))
+                if not signalled:
+                    signalled = True
+                    await self._bus.publish(subjects.BEACON, b"")
+
+        while True:
+            await asyncio.sleep(PULSE_SECONDS)
+            signalled = not (self._bus.replicated and self._bus.credential.kind in BEACON_KINDS)
+            await asyncio.gather(*map(look, self._inputs.values()))
 
     async def serve_health(self, address: str) -> None:
         from aiohttp import web

@@ -3,6 +3,7 @@
 from batchbus import bucket, subjects
 from batchbus.credential import Credential, Kind
 from batchbus.subjects import ADMITTED, DECIDED, HISTORY, PLANNED, RESTORING, SNAPSHOTS
+from batchbus.vitals import BEACON_KINDS
 
 RELOAD_SERVER = "$SYS.REQ.SERVER.{}.RELOAD"
 
@@ -31,6 +32,10 @@ def permissions(credential: Credential) -> dict[str, dict[str, list[str]]]:
     if credential.kind not in ("user", "node", "admin", "backup"):
         publish.append(subjects.pulse(credential.kind, subjects.token(credential.user)))
         subscribe.append(subjects.PULSE_CALL)
+    if credential.kind in BEACON_KINDS:
+        publish.append(subjects.BEACON)
+    if credential.kind not in ("admin", "backup"):
+        subscribe.append(subjects.BEACON)
     return {"publish": {"allow": publish}, "subscribe": {"allow": [f"{credential.inbox}.>", *subscribe]}}
 
 
