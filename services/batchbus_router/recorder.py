@@ -21,6 +21,7 @@ from batchbus_router.disk import Disk
 _BATCH_JOBS = 5000
 _VERDICT_SECONDS = 5
 _TAKEOVER_SECONDS = 3
+_FAILOVER_SECONDS = 25  # The loss of a NATS server can hide both for this long.
 
 
 class Recorder:
@@ -80,6 +81,8 @@ class Recorder:
             if all(await asyncio.gather(*(is_active(self._bus, name, 0.5) for name in ("planner", "negotiator")))):
                 raise Refused(Code.UNAVAILABLE, "the request is stored, not yet applied: the cluster is behind")
         cause = "the request is stored, not yet applied: the planner or the negotiator is down"
+        if self._bus.replicated and time.time() - receipt.time < _FAILOVER_SECONDS:
+            raise Refused(Code.UNAVAILABLE, cause)
         raise Refused(Code.PENDING, cause, "it takes effect once they are back")
 
     async def commit(self) -> None:
