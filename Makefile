@@ -2,14 +2,29 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
+COMPOSE := docker compose --file deploy/compose.yaml
 
-.PHONY: demo test lint bench lock
+.PHONY: demo test test-deploy soak lint bench lock up down
 
 demo: .venv/run.stamp
 	$(BIN)/python deploy/demo/run.py
 
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not containers" $(ARGS)
+
+test-deploy: .venv/dev.stamp
+	$(BIN)/python -m pytest -m containers tests/deploy $(ARGS)
+
+soak: .venv/dev.stamp
+	$(BIN)/python -m tests.deploy.soak $(ARGS)
+
+# Without Compose's own build, which needs BuildKit.
+up:
+	docker build --file deploy/Dockerfile $(if $(BASE_IMAGE),--build-arg BASE=$(BASE_IMAGE)) --tag $(or $(BATCHBUS_IMAGE),batchbus) .
+	$(COMPOSE) up --detach --wait $(ARGS)
+
+down:
+	$(COMPOSE) down $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

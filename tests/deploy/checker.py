@@ -87,7 +87,9 @@ class Record:
                     done.add(attempt["job"])
 
     def _excesses(self):
-        return (f"above the limit: {name}, {used} of {most}" for name, (used, most) in self.peaks().items() if used > most)
+        return (
+            f"above the limit: {name}, {used} of {most}" for name, (used, most) in self.peaks().items() if used > most
+        )
 
 
 def _is_reserved(mark):

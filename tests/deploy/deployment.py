@@ -38,6 +38,9 @@ class Deployment:
         return self
 
     def __exit__(self, *_):
+        self.remove()
+
+    def remove(self):
         if containers := self.containers():
             docker("rm", "--force", "--volumes", *containers)
         self._compose.stop()

@@ -22,7 +22,7 @@ from tests.deploy.faults import crash, cut, kill, pause, split
 from tests.deploy.images import docker, why_not
 
 LIMITS = Limits(NODE_CPUS, 2, {"alice": ("jobs", 3), "bob": ("ncpus", 5), "carol": ("jobs", 4)})
-SITE = 'name = "soak"\n' + "".join(
+SITE = 'name = "soak"\n[reservations]\nusers = ["alice"]\n' + "".join(
     f'[[quotas]]\nname = "{user}"\nusers = ["{user}"]\nrunning = {{ {unit} = {most} }}\n'
     for user, (unit, most) in LIMITS.quotas.items()
 )
@@ -205,7 +205,9 @@ def main():
                 options.logs.mkdir(exist_ok=True)
                 (options.logs / f"{name.removeprefix(f'{deployment.project}-')}.log").write_text(log_of(name))
         if options.logs:
-            (options.logs / "record.jsonl").write_text("\n".join(map(json.dumps, record.notes + list(map(vars, strikes)))))
+            (options.logs / "record.jsonl").write_text(
+                "\n".join(map(json.dumps, record.notes + list(map(vars, strikes))))
+            )
         violations = record.violations() + breakdowns(deployment)
         print(*summary(deployment, record, strikes), f"violations: {len(violations)}", *violations, sep="\n")
     sys.exit(bool(violations))

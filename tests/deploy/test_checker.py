@@ -7,7 +7,10 @@ LIMITS = Limits(node_cpus=3, reserved_cpus=1, quotas={"ann": ("jobs", 2), "ben":
 
 def accepted(job, key=None, state="F", status=0):
     facts = {"job": job, "key": key or f"key-{job}"}
-    return [{"event": "acknowledged"} | facts, {"event": "listed", "state": state, "status": status, "comment": ""} | facts]
+    return [
+        {"event": "acknowledged"} | facts,
+        {"event": "listed", "state": state, "status": status, "comment": ""} | facts,
+    ]
 
 
 def start(attempt, beside=(), **facts):
@@ -56,7 +59,10 @@ def test_a_job_may_run_again_if_its_node_died_as_it_finished():
         ("started again after it had finished: 1", [start("1a"), finish("1a"), start("1b"), reboot("h2", 100)]),
         ("started again after it had finished: 1", [start("1a"), finish("1a"), start("1b"), reboot("h1", 105)]),
         ("above the limit: quota of ann, 3 of 2", [start("1a"), start("2a"), start("3a", ["1a", "2a"])]),
-        ("above the limit: quota of ben, 4", [start("1a", user="ben", ncpus=3), start("2a", ["1a"], user="ben", node="n2")]),
+        (
+            "above the limit: quota of ben, 4",
+            [start("1a", user="ben", ncpus=3), start("2a", ["1a"], user="ben", node="n2")],
+        ),
         ("above the limit: node n1, 4 of 3", [start("1a", ncpus=2), start("2a", ["1a"], ncpus=2)]),
         ("above the limit: reservation R9, 2 of 1", [start("1a", queue="R9"), start("2a", ["1a"], queue="R9")]),
     ],

@@ -30,7 +30,9 @@ def test_a_core_service_has_replicas_and_only_its_own_secret(service):
     pod = spec["template"]["spec"]
     assert spec["replicas"] > 1 and spec["selector"]["matchLabels"] == spec["template"]["metadata"]["labels"]
     assert [container["command"] for container in pod["containers"]] == [["batchbus", "serve", service]]
-    assert [volume["secret"]["secretName"] for volume in pod["volumes"] if "secret" in volume] == [f"batchbus-{service}"]
+    assert [volume["secret"]["secretName"] for volume in pod["volumes"] if "secret" in volume] == [
+        f"batchbus-{service}"
+    ]
 
 
 def complaints(folder, addition=""):

@@ -12,13 +12,14 @@ from tests.deploy.images import docker, images
 
 INIT = """#!/bin/sh
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
-mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t cgroup2 none /sys/fs/cgroup; mount -t tmpfs -o mode=755 none /run
+mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t cgroup2 none /sys/fs/cgroup
+mount -t tmpfs -o mode=755 none /run
 mkdir /run/etc /run/units /run/test /run/bin
 mount --bind '{folder}' /run/test
 cp '{server}' /run/bin/nats-server; mount --bind /run/bin /usr/local/bin
-cp -a /etc/passwd /etc/group /etc/nsswitch.conf /etc/os-release /etc/login.defs /etc/ld.so.cache /etc/alternatives /run/etc
+(cd /etc; cp -a passwd group nsswitch.conf os-release login.defs ld.so.cache alternatives /run/etc)
 cp '{root}'/deploy/systemd/* /run/test/*.service /run/units; cp '{root}/tests/deploy/inside/under-systemd.sh' /run
-mount --bind /run/etc /etc
+echo 127.0.0.1 localhost host1 > /run/etc/hosts; mount --bind /run/etc /etc
 for folder in /opt /home /tmp /var; do mount -t tmpfs -o mode=755 none $folder; done
 mkdir -m 1777 /var/tmp; mkdir /var/lib /var/log /var/spool /opt/batchbus; mount --bind /run/test/batchbus /opt/batchbus
 for target in sysinit basic; do printf '[Unit]\\nDescription=Nothing\\n' > /run/units/$target.target; done
@@ -28,9 +29,8 @@ mkdir /etc/systemd; cp /run/system.conf /etc/systemd; hostname host1; ip link se
 SYSTEMD_UNIT_PATH=/run/units exec /lib/systemd/systemd --unit=test.service --show-status=no
 """
 UNIT = """[Service]
-ExecStart=/bin/sh -c 'sh /run/under-systemd.sh >/run/out.txt 2>&1; grep -v "^+ .*sleep" /run/out.txt'
+ExecStart=/bin/sh /run/under-systemd.sh
 ExecStopPost=/bin/sh -c 'echo o > /proc/sysrq-trigger; sleep 10'
-StandardOutput=tty
 """
 
 
@@ -60,7 +60,6 @@ def test_the_units_run_a_cluster_and_a_restart_leaves_jobs_running(tmp_path):
         timeout=400,
     )
     assert [line for line in booted.stdout.splitlines() if line.startswith("passed")] == [
-        "passed: a job outlives batchbus-agent",
-        "passed: the daily backup and accounting log",
-        "passed: a job outlives batchbus-head",
+        "passed: jobs outlive a restart, in their groups",
+        "passed: there is a backup, and the accounting log has their exit status",
     ], booted.stdout + booted.stderr

@@ -12,7 +12,7 @@ from contextlib import suppress
 from batchbus import Client, JobRequest, Refused, api
 from batchbus.refusal import Code
 
-_SUBMITTERS = 10
+_SUBMITTERS = 15
 _DRAIN_SECONDS = 90
 _RESERVATION_GONE = (Code.UNKNOWN_QUEUE, Code.QUEUE_DISABLED)
 folder, seed, reserved_cpus = sys.argv[1], sys.argv[2], int(sys.argv[3])
@@ -50,7 +50,9 @@ async def one_job(client, chance, queue=None):
         await answered("read", lambda: client.job(job_id))
         if chance.random() < 0.1:
             note("deleting", job=job_id)
-            await answered("delete", lambda: client.request("delete", api.ControlJobs([job_id], key=f"-{key}"), api.Done))
+            await answered(
+                "delete", lambda: client.request("delete", api.ControlJobs([job_id], key=f"-{key}"), api.Done)
+            )
         await answered("wait", lambda: client.wait(job_id))
     except Refused as refused:
         note("refused", job=job_id, cause=str(refused))
@@ -63,23 +65,22 @@ async def submit_jobs(client, chance, stop):
 
 async def use_reservation(client, chance, stop):
     """It books again if the reservation was given up with its nodes."""
+
+    async def fill(queue):
+        try:
+            while not stop.done():
+                await one_job(client, chance, queue)
+        except Refused as refused:
+            if refused.code not in _RESERVATION_GONE:
+                raise
+
     while not stop.done():
         stage = api.StageRequest("2:00:00", {"select": f"{reserved_cpus}:ncpus=1"})
         request = api.Reserve([stage], key=f"{user}-{next(numbers)}")
         booked = await answered("reserve", lambda request=request: client.reserve(request))
-        if not booked.granted:
-            await asyncio.sleep(1)
-            continue
-
-        async def fill(queue=booked.id.partition(".")[0]):
-            try:
-                while not stop.done():
-                    await one_job(client, chance, queue)
-            except Refused as refused:
-                if refused.code not in _RESERVATION_GONE:
-                    raise
-
-        await asyncio.gather(*(fill() for _ in range(reserved_cpus + 2)))
+        if booked.granted:
+            await asyncio.gather(*(fill(booked.id.partition(".")[0]) for _ in range(reserved_cpus + 2)))
+        await asyncio.sleep(1)
 
 
 async def main():
@@ -91,7 +92,8 @@ async def main():
         with suppress(TimeoutError):
             await asyncio.wait_for(load, _DRAIN_SECONDS)
         async for job in client.jobs(api.JobQuery(users=[user], finished=True)):
-            note("listed", job=job.id, key=job.name, state=job.state, status=job.exit_status, comment=job.comment)
+            if job.name.startswith(f"{user}-"):
+                note("listed", job=job.id, key=job.name, state=job.state, status=job.exit_status, comment=job.comment)
 
 
 asyncio.run(main())
