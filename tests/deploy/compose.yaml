@@ -5,9 +5,10 @@ x-alone: &alone
   dns: [127.0.0.1]
 
 services:
-  nats1: *alone
-  nats2: *alone
-  nats3: *alone
+  # With two threads on a busy machine, 2.10.27 can lose a race as it starts, and then sends no Raft message.
+  nats1: &nats { <<: *alone, environment: { GOMAXPROCS: "1" } }
+  nats2: *nats
+  nats3: *nats
   router: *alone
   planner: *alone
   negotiator: *alone
