@@ -10,7 +10,7 @@ from batchbus_cli.access.home import CORE
 from tests.cluster import until
 from tests.deploy import soak
 from tests.deploy.deployment import SCALE, SERVERS, Deployment, said, service_of
-from tests.deploy.faults import crash, kill, pause
+from tests.deploy.faults import crash, kill, pause, split
 from tests.deploy.images import docker, images
 
 pytestmark = [pytest.mark.containers, pytest.mark.timeout(900)]
@@ -106,17 +106,31 @@ def test_a_paused_negotiator_is_replaced_and_appends_nothing_when_it_is_back(dep
     assert deployment.streams()["DECIDED"]["state"]["last_seq"] == end and deployment.leader() != leader
 
 
+def assert_commands_work(deployment):
+    assert "job_state = F" in as_bob(deployment, "job=$(qsub -h -- /bin/true); qstat $job; qdel $job; qstat -xf $job")
+
+
 @pytest.mark.parametrize("service", ["router", "aggregator", "planner", "negotiator", "nats"])
 def test_commands_see_no_error_through_the_loss_of_one(deployment, service):
     leaders = {"nats": lambda: deployment.stream_leader("DECIDED"), "negotiator": deployment.leader}
     with kill(leaders.get(service, lambda: deployment.one(service))()):
-        shown = as_bob(deployment, "job=$(qsub -h -- /bin/true); qstat $job; qdel $job; qstat -xf $job")
-    assert "job_state = F" in shown
+        assert_commands_work(deployment)
     deployment.await_replicas(SCALE)
 
 
+def test_a_gate_leaves_a_server_that_has_lost_the_others(deployment):
+    until(lambda: all(r["current"] for s in deployment.streams().values() for r in s["cluster"]["replicas"]), 60)
+    connections = docker("exec", deployment.one("gate"), "busybox", "netstat", "-tn")
+    address = re.search(r"(\S+):4222 +ESTABLISHED", connections)[1]
+    shape = "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}"
+    (server,) = (name for name in deployment.containers(*SERVERS) if docker("inspect", "-f", shape, name) == address)
+    with split(server):
+        assert_commands_work(deployment)
+
+
 def test_nothing_is_lost_repeated_or_overbooked_through_faults(deployment):
-    record, strikes = soak.run(deployment, seed=1, count=16)
+    # This seed deals every kind of fault, and one to every service, in so few.
+    record, strikes = soak.run(deployment, seed=258, count=14)
     print(*soak.summary(deployment, record, strikes), sep="\n")
     assert record.violations() + soak.breakdowns(deployment) == []
     # Or else the limits were never put to the test.
