@@ -24,7 +24,7 @@ done
 echo "passed: jobs outlive a restart, in their groups"
 
 touch go
-await test -S /run/batchbus/gate.sock
+await qstat -x
 batchbus wait 1 2 || true
 systemctl start batchbus-daily
 test -s /var/lib/batchbus-backups/*.backup
