@@ -1,14 +1,13 @@
 """The units, under a real systemd with cgroup v2: User-mode Linux boots this machine's, with the image's batchbus."""
 
-import os
 import shutil
-import subprocess
 
 import pytest
 
 from batchbus_cli.launcher.server_binary import find_server
 from tests.cluster import ROOT
 from tests.deploy.images import docker, images
+from tests.uml import boot
 
 INIT = """#!/bin/sh
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
@@ -47,19 +46,8 @@ def test_the_units_run_a_cluster_and_a_restart_leaves_jobs_running(tmp_path):
     finally:
         docker("rm", container)
     (tmp_path / "test.service").write_text(UNIT)
-    (init := tmp_path / "init").write_text(INIT.format(folder=tmp_path, server=find_server(), root=ROOT))
-    init.chmod(0o755)
-    options = ["mem=2G", "rootfstype=hostfs", "ro", "con=null", "con0=null,fd:1", "quiet", f"uml_dir={tmp_path}"]
-    booted = subprocess.run(
-        ["linux.uml", *options, f"init={init}"],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        start_new_session=True,
-        env=os.environ | {"TMPDIR": str(tmp_path)},
-        timeout=400,
-    )
-    assert [line for line in booted.stdout.splitlines() if line.startswith("passed")] == [
+    printed = boot(tmp_path, INIT.format(folder=tmp_path, server=find_server(), root=ROOT))
+    assert [line for line in printed.splitlines() if line.startswith("passed")] == [
         "passed: jobs outlive a restart, in their groups",
         "passed: there is a backup, and the accounting log has their exit status",
-    ], booted.stdout + booted.stderr
+    ], printed

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 from batchbus_agent.cgroups import take_cgroups
 from batchbus_cli.launcher.server_binary import find_server
 from tests.cluster import ROOT
+from tests.uml import boot
 
 INIT = """#!/bin/sh
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/run BATCHBUS_NATS_SERVER='{server}'
@@ -26,19 +26,8 @@ echo o > /proc/sysrq-trigger; sleep 10
 @pytest.mark.timeout(400)
 @pytest.mark.skipif(not shutil.which("linux.uml") or os.getuid() != 0, reason="it needs root and user-mode-linux")
 def test_limits_by_cgroup_v2(tmp_path):
-    init = tmp_path / "init"
-    init.write_text(INIT.format(server=find_server(), root=ROOT, python=sys.executable))
-    init.chmod(0o755)
-    options = ["mem=2G", "rootfstype=hostfs", "ro", "con=null", "con0=null,fd:1", "quiet", f"uml_dir={tmp_path}"]
-    booted = subprocess.run(
-        ["linux.uml", *options, f"init={init}"],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        start_new_session=True,
-        env=os.environ | {"TMPDIR": str(tmp_path)},
-    )
-    assert "status 0" in booted.stdout and "4 passed" in booted.stdout, booted.stdout + booted.stderr
+    printed = boot(tmp_path, INIT.format(server=find_server(), root=ROOT, python=sys.executable))
+    assert "status 0" in printed and "4 passed" in printed, printed
 
 
 def test_a_group_without_the_controllers_is_left_alone(tmp_path, monkeypatch):
