@@ -32,6 +32,7 @@ x-users: &users
 services:
   init:
     image: ${BATCHBUS_IMAGE:-batchbus}
+    pull_policy: never
     build: { context: .., dockerfile: deploy/Dockerfile, args: { BASE: "${BASE_IMAGE:-python:3.13-slim}" } }
     user: root
     network_mode: none
