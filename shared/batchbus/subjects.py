@@ -10,16 +10,6 @@ ROLL_CALL = "batchbus.rollcall"
 PULSE_CALL = "batchbus.pulsecall"
 BEACON = "batchbus.beacon"  # Heard on every NATS server that is part of a majority.
 
-ROUTER_VERBS = (
-    *("submit", "check", "preview", "alter"),
-    *("delete", "hold", "release", "signal", "rerun"),
-    *("mark", "apply", "reserve", "unreserve"),
-)
-AGGREGATOR_VERBS = (
-    *("jobs", "table", "wait", "watch", "explain", "nodes", "reservations"),
-    *("status", "site", "lml", "usage", "history", "web"),
-)
-
 
 def token(name: str) -> str:
     """A user's or node's name as one subject token, with no dot or wildcard in it."""

@@ -3,6 +3,7 @@
 from batchbus import bucket, subjects
 from batchbus.credential import Credential, Kind
 from batchbus.subjects import ADMITTED, DECIDED, HISTORY, PLANNED, RESTORING, SNAPSHOTS
+from batchbus.verbs import verbs_of
 from batchbus.vitals import BEACON_KINDS
 
 RELOAD_SERVER = "$SYS.REQ.SERVER.{}.RELOAD"
@@ -56,14 +57,14 @@ def _rights(credential: Credential) -> tuple[list[str], list[str]]:
             return [results, heartbeats], [orders, subjects.ROLL_CALL]
         case "router":
             talks = [*to_users, planner, negotiator]
-            return [*start, *_writes(ADMITTED), *_reads(DECIDED), *talks], _requests(*subjects.ROUTER_VERBS)
+            return [*start, *_writes(ADMITTED), *_reads(DECIDED), *talks], _requests(*verbs_of("router"))
         case "planner":
             return [*start, *_writes(PLANNED), *_reads(ADMITTED, DECIDED), read_catalog, *to_askers], [planner]
         case "negotiator":
             talks = [orders, subjects.ROLL_CALL, negotiator, *to_askers, *start]
             return [*_writes(DECIDED), *_reads(PLANNED), *write_catalog, *talks], [results, heartbeats, negotiator]
         case "aggregator":
-            listens = [*_requests(*subjects.AGGREGATOR_VERBS, "lml.*"), heartbeats, subjects.pulse("*", "*")]
+            listens = [*_requests(*verbs_of("aggregator"), "lml.*"), heartbeats, subjects.pulse("*", "*")]
             talks = [*to_users, planner, negotiator, subjects.PULSE_CALL]
             trims = [
                 f"$JS.API.{c}.{s}" for c in ("STREAM.PURGE", "CONSUMER.LIST") for s in (*streams, SNAPSHOTS, HISTORY)
