@@ -10,7 +10,7 @@ demo: .venv/run.stamp
 	$(BIN)/python deploy/demo/run.py
 
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest -m "not containers" $(ARGS)
+	$(BIN)/python -m pytest -m "not containers" --numprocesses 3 --dist loadfile $(ARGS)
 
 test-deploy: .venv/dev.stamp
 	$(BIN)/python -m pytest -m containers tests/deploy $(ARGS)
