@@ -53,6 +53,9 @@ class Cluster:
         self.options = options
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("PBS_")}
         self.env |= {"BATCHBUS_DIR": str(self.folder), "PATH": f"{programs}:{os.environ['PATH']}"} | env
+        # A keeper that a test kills leaves its jobs' folders behind.
+        Path(folder, "tmp").mkdir(exist_ok=True)
+        self.env["BATCHBUS_TMPDIR"] = str(Path(folder, "tmp"))
         self.launcher = None
         self._extras = []
 
