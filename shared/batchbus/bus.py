@@ -69,7 +69,9 @@ class _GuardedClient(NatsClient):
     def cut(self) -> None:
         """A polite close waits 30 s for a server that is paused or out of reach to answer TLS's goodbye."""
         if writer := getattr(self._transport, "_io_writer", None):
-            writer.transport.abort()
+            # In Python 3.11, a TLS transport that has been closed twice has nothing left to abort, and raises.
+            with suppress(AttributeError):
+                writer.transport.abort()
 
 
 def status_of(message: Message) -> str:
