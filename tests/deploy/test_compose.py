@@ -76,6 +76,11 @@ def test_a_service_has_only_its_own_secret_and_the_image_has_none(deployment):
     assert docker("exec", "-u", "bob", deployment.one("agent"), "sh", "-c", "cat /nodes/*/*.json", check=False) == ""
 
 
+def test_a_credential_is_revoked_at_all_three_servers_while_they_run(deployment):
+    # It fails if any server still admits the credential.
+    assert deployment.admin("credentials", "revoke", "node-n16") == b"node-n16 is revoked\n"
+
+
 def test_the_web_page_is_on_loopback_alone_and_outlives_an_aggregator(deployment):
     assert docker("port", deployment.one("web")) == f"8080/tcp -> 127.0.0.1:{deployment.web_port}"
     address, _, token = json.loads(deployment.run("batchbus", "web", "--json"))["url"].partition("?token=")
