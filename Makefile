@@ -4,10 +4,12 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 COMPOSE := docker compose --file deploy/compose.yaml
 
-.PHONY: demo test test-deploy soak lint bench lock up down
+.PHONY: install demo test test-deploy soak lint bench lock up down
 
 demo: .venv/run.stamp
 	$(BIN)/python deploy/demo/run.py
+
+install: .venv/run.stamp
 
 test: .venv/dev.stamp
 	$(BIN)/python -m pytest -m "not containers" --numprocesses 3 --dist loadfile $(ARGS)

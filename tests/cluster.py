@@ -3,9 +3,11 @@
 import json
 import os
 import pwd
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -53,13 +55,13 @@ class Cluster:
         self.options = options
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("PBS_")}
         self.env |= {"BATCHBUS_DIR": str(self.folder), "PATH": f"{programs}:{os.environ['PATH']}"} | env
-        # A keeper that a test kills leaves its jobs' folders behind.
-        Path(folder, "tmp").mkdir(exist_ok=True)
-        self.env["BATCHBUS_TMPDIR"] = str(Path(folder, "tmp"))
         self.launcher = None
         self._extras = []
 
     def __enter__(self):
+        # A keeper that a test kills leaves its jobs' folders behind. Jobs put sockets there, so the path is short.
+        self.env["BATCHBUS_TMPDIR"] = tmp = tempfile.mkdtemp(prefix="bb-", dir="/var/tmp")
+        os.chmod(tmp, 0o755)
         try:
             return self.start()
         except BaseException:
@@ -77,6 +79,7 @@ class Cluster:
         for process in leftovers:
             with suppress(psutil.Error):
                 process.kill()
+        shutil.rmtree(self.env["BATCHBUS_TMPDIR"], ignore_errors=True)
 
     def start(self, again=False):
         options = ["--site", self.site, *(f"--node={node}" for node in self.nodes)]

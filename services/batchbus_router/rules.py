@@ -12,7 +12,7 @@ from batchbus.catalog import Catalog, Queue, Rule, Trigger
 from batchbus.classad import ERROR, FUNCTION_NAMES, UNDEFINED, Expression, ExpressionError, truth
 from batchbus.matching import compiled
 from batchbus.refusal import Code, Refused, did_you_mean, quoted
-from batchbus.resources import Resource, find
+from batchbus.resources import TYPES, Resource, find
 from batchbus.values import Value
 from batchbus_router.draft import Draft, fill_chunks
 from batchbus_router.grammar import Piece, parse_place, parse_select
@@ -112,7 +112,7 @@ class CompiledRule:
             value: Any = expression.evaluate(ad)
             if value is UNDEFINED:
                 continue
-            if isinstance(value, float) and math.isfinite(value) and resource.type in ("long", "size", "duration"):
+            if isinstance(value, float) and math.isfinite(value) and TYPES[resource.type].whole:
                 value = math.ceil(value)
             if not isinstance(value, str | int | float | list):
                 raise self._fault(resource.name, "error")

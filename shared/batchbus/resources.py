@@ -12,19 +12,22 @@ from batchbus.values import Value
 Type = Literal["long", "float", "size", "duration", "boolean", "string", "string_array"]
 
 
-class _Notation(NamedTuple):
+class Traits(NamedTuple):
     parse: Callable[[str], Value]
     format: Callable[[int], str] = str  # For a type that is held as an integer.
+    amount: bool = False  # It can be added up and bounded.
+    whole: bool = False
+    stock: bool = False  # A job can use it up.
 
 
-_TYPES: dict[Type, _Notation] = {
-    "long": _Notation(values.parse_integer),
-    "float": _Notation(values.parse_float),
-    "size": _Notation(values.parse_size, values.format_size),
-    "duration": _Notation(values.parse_duration, values.format_duration),
-    "boolean": _Notation(values.parse_boolean),
-    "string": _Notation(str),
-    "string_array": _Notation(lambda text: [item.strip() for item in text.split(",")]),
+TYPES: dict[Type, Traits] = {
+    "long": Traits(values.parse_integer, amount=True, whole=True, stock=True),
+    "float": Traits(values.parse_float, amount=True),
+    "size": Traits(values.parse_size, values.format_size, amount=True, whole=True, stock=True),
+    "duration": Traits(values.parse_duration, values.format_duration, amount=True, whole=True),
+    "boolean": Traits(values.parse_boolean),
+    "string": Traits(str),
+    "string_array": Traits(lambda text: [item.strip() for item in text.split(",")]),
 }
 
 
@@ -42,7 +45,7 @@ class Resource(Struct, frozen=True, omit_defaults=True):
 
     def parse(self, text: str) -> Value:
         try:
-            value = _TYPES[self.type].parse(text)
+            value = TYPES[self.type].parse(text)
             if not text.isprintable():
                 raise Refused(Code.BAD_VALUE, f"{quoted(text)} holds a control character")
             if isinstance(value, int) and value < 0 and not self.signed:
@@ -55,7 +58,7 @@ class Resource(Struct, frozen=True, omit_defaults=True):
 
     def format(self, value: Value) -> str:
         if isinstance(value, int):
-            return _TYPES[self.type].format(value)
+            return TYPES[self.type].format(value)
         return ",".join(value) if isinstance(value, list) else str(value)
 
 

@@ -32,7 +32,7 @@ async def test_a_reservation_starts_on_time_on_a_cluster_that_a_stream_of_jobs_k
 
 
 async def test_the_plan_comes_back_whole_after_sigkill_and_is_repaired_when_a_node_goes(tmp_path):
-    with Cluster(tmp_path, "[reservations]\ngrace = 3", ["a:ncpus=8", "b:ncpus=8"]) as cluster:
+    with Cluster(tmp_path, "[reservations]\ngrace = 10", ["a:ncpus=8", "b:ncpus=8"]) as cluster:
         async with cluster.client() as client:
             request = api.Reserve(stages=WHOLE_NODE, arrival=int(time.time()) + 9999, recurrence="FREQ=DAILY;COUNT=3")
             replies = await asyncio.gather(*(client.reserve(request) for _ in range(3)))

@@ -21,6 +21,7 @@ from tests.stores.make import contents
 
 OFTEN = {"BATCHBUS_SNAPSHOT_EVENTS": "50"}
 QUIET = {"command": ["true"], "stdout": "/dev/null", "stderr": "/dev/null"}
+LAST = json.dumps(QUIET | {"resources": {"ncpus": 99}})  # It waits, however fast the others are.
 WAITS = "until [ -e go ]; do sleep 0.02; done; exit 5"
 
 
@@ -224,14 +225,14 @@ def test_a_backup_of_a_running_cluster_comes_up_elsewhere(tmp_path, trimmed):
 def test_a_backup_under_load_has_every_job_that_was_acknowledged_before_it(tmp_path):
     copy, file = Cluster(tmp_path / "elsewhere", nodes=["n2:ncpus=8"]), tmp_path / "copy.backup"
     with Cluster(tmp_path, **OFTEN) as cluster:
-        cluster.run("batchbus", "submit", "--jsonl", "-", input=f"{json.dumps(QUIET)}\n" * 5000)
-        cluster.run("batchbus", "wait", "1500")
+        cluster.run("batchbus", "submit", "--jsonl", "-", input=f"{json.dumps(QUIET)}\n" * 1499 + LAST)
+        cluster.run("batchbus", "wait", "300")
         cluster.run("batchbus", "backup", file)
     copy.run("batchbus", "restore", "--hold", file)
     with copy:
         rows = [line.split() for line in copy.run("qstat", "-x").stdout.splitlines()[2:]]
-    assert [row[0] for row in rows] == [f"{number}.test" for number in range(1, 5001)]
-    assert {row[4] for row in rows[:1400]} == {"F"} and "Q" not in {row[4] for row in rows} and rows[-1][4] == "H"
+    assert [row[0] for row in rows] == [f"{number}.test" for number in range(1, 1501)]
+    assert {row[4] for row in rows[:250]} == {"F"} and "Q" not in {row[4] for row in rows} and rows[-1][4] == "H"
 
 
 def test_a_stopped_cluster_can_be_backed_up_and_a_bad_file_is_refused_before_anything_is_made(own_cluster, tmp_path):

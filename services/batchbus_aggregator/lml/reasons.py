@@ -43,7 +43,7 @@ class SlurmReasons:
         if job.holds:
             return "JobHeldUser\tUSER_ON_HOLD" if job.holds == "u" else "JobHeldAdmin\tSYSTEM_ON_HOLD"
         if own := own_obstacle(job, picture.now):
-            word = _WORDS[type(own)]
+            word = _WORDS.get(type(own), "None")
         elif job.id in picture.undecided:
             word = "None"
         elif picture.state.hold and picture.state.hold.job == job.id:
@@ -59,7 +59,7 @@ class SlurmReasons:
         costly = job.request.exclusive and state.quotas.accounts(job)
         limit = over_quota(state, job, job.request.usage) if costly else limit_obstacle(state, job, self._picture.now)
         if limit:
-            return _WORDS[type(limit)]
+            return _WORDS.get(type(limit), "None")
         if self._looks:
             self._looks -= 1
             return _WORDS.get(type(self._views.reason(job)), "None")

@@ -9,7 +9,10 @@ from aiohttp.typedefs import Handler, Middleware
 from batchbus.refusal import Refused
 
 _COOKIE_SECONDS = 30 * 86400
-_NO_TOKEN = "This page needs its token. Run `batchbus web` on the cluster, and open the address that it prints.\n"
+_NO_TOKEN = (
+    "This page needs its token. Run `batchbus web` on the cluster, and open the address that it prints.\n"
+    "A program sends the token as a header: Authorization: Bearer TOKEN\n"
+)
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "

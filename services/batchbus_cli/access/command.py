@@ -79,7 +79,7 @@ def issue(kind: Kind, name: str, label: str, managers: bool, offline: bool, out:
         known[new.user] = new
     if not offline:
         _put_in_force(known["admin"], new, wanted=True)
-    if new.servers[0].startswith("tls://127."):
+    if new.servers[0].startswith("tls://127.0.0.1:"):
         note("the cluster listens on loopback alone; for other hosts, start it with: batchbus up --listen HOST")
     path = out or folder.credential_file(new.user)
     report(as_json, _shown(new) | {"file": path}, path)

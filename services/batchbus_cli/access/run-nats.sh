@@ -20,7 +20,7 @@ has_room || echo "waiting for room on the disk of $store" >&2 || true
 until has_room; do sleep 1; done
 trap - TERM
 
-folder=$(mktemp -d /dev/shm/batchbus.XXXXXX)
+folder=$(mktemp -d /dev/shm/batchbus.XXXXXX 2>/dev/null || mktemp -d)
 mkfifo "$folder/log"
 {
   set +e

@@ -28,7 +28,7 @@ _MARKS = {
 _CHARACTER_SETS = ("utf", "ascii", "iso", "cp", "mac", "koi8", "euc", "gb", "big5", "shift_jis")
 _DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)""")
 _BARE_AMPERSAND = re.compile(r"&(?!(?:amp|lt|gt|quot|apos);)(?:#([0-9]{1,7});|#x([0-9a-fA-F]{1,6});)?")
-_VALUE_WITH_BRACKET = re.compile(r'(?:value|name)="[^"<]*+<[^"]*+"')
+_VALUE_WITH_BRACKET = re.compile(r'(?:value|name)="[^"<]*<[^"]*"')
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
