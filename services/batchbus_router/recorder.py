@@ -19,6 +19,7 @@ from batchbus.streams import Batch, Stream
 from batchbus_router.disk import Disk
 
 _BATCH_JOBS = 5000
+_REST_COMMITS = 8
 _VERDICT_SECONDS = 5
 _TAKEOVER_SECONDS = 3
 _FAILOVER_SECONDS = 25  # The loss of a NATS server can hide both for this long.
@@ -94,6 +95,9 @@ class Recorder:
                 if await self.admitted.append(Batch(time.time(), commands)):
                     server = self.state.catalog.name
                     logs.info_many([c.log_line("admitted", server) for c in commands if isinstance(c, Submitted)])
+                    # It also gives the other routers their turn at the fence.
+                    if time.monotonic() - self.admitted.rival_wrote < 1:
+                        await self.admitted.let_gather(_REST_COMMITS)
                 else:
                     self._queue.extendleft(reversed(commands))
 

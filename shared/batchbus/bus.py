@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+import nats.aio.transport
 import nats.errors
 import nats.protocol.parser
 import structlog
@@ -34,6 +35,8 @@ logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in st
 # Its own patterns take a form feed in a reply subject for a separator, which the server does not, and lose their place.
 nats.protocol.parser.MSG_RE = re.compile(rb"\AMSG ([^ \n]+) (\d+) +(([^ \n]+) )?(\d+)\r\n")
 nats.protocol.parser.HMSG_RE = re.compile(rb"\AHMSG ([^ \n]+) (\d+) +(([^ \n]+) )?(\d+) (\d+)\r\n")
+# Each piece would be a TLS record, and be read and passed on by itself.
+nats.aio.transport.TcpTransport.writelines = lambda self, payload: self.write(b"".join(payload))  # type: ignore[method-assign, no-untyped-call]
 
 
 class NoReply(Exception):

@@ -3,6 +3,7 @@
 import asyncio
 import heapq
 import itertools
+import math
 import secrets
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from batchbus.jetstream import consume, persistently, stream_info
 
 E = TypeVar("E")
 
+_LONGEST_REST = 0.025
 _WRONG_SEQUENCE = (10071, 10164)
 # A replica that has just taken the lead may briefly report less than another has delivered.
 _SHORTFALL_SECONDS = 20
@@ -72,6 +74,8 @@ class Stream(Generic[E]):
         self._parts: list[_Frame] = []
         self._writing: tuple[bytes, Batch[E]] | None = None
         self._written = 0
+        self._crowded_commit = 0.0
+        self.rival_wrote = -math.inf  # When another writer's message last came.
         self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
         self._ties = itertools.count()
         self._looking = asyncio.Lock()
@@ -112,10 +116,19 @@ class Stream(Generic[E]):
                 )
                 if self._written != sequence:
                     return False
-            self.on_commit(time.monotonic() - began)
+            self.on_commit(seconds := time.monotonic() - began)
+            self._crowded_commit = seconds * (len(batch.events) > 1)
             return True
         finally:
             self._writing = None
+
+    async def let_gather(self, commits: float) -> None:
+        """After a batch of several events, rests for that many times as long as its commit took.
+
+        Every batch costs every reader, so under load fewer and larger ones are faster. A lone event never waits.
+        """
+        if seconds := min(commits * self._crowded_commit, _LONGEST_REST):
+            await asyncio.sleep(seconds)
 
     async def _store(self, frame: _Frame, sequence: int) -> None:
         """Returns once some frame holds `sequence`."""
@@ -171,6 +184,8 @@ class Stream(Generic[E]):
         own = self._writing[1] if self._writing and self._writing[0] == frame.batch else None
         if own:
             self._written = self.position
+        else:
+            self.rival_wrote = time.monotonic()
         self._parts = [*self._parts, frame] if frame.part else [frame]
         if len(self._parts) == frame.parts:
             parts, self._parts = self._parts, []

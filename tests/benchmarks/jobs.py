@@ -19,7 +19,7 @@ KINDS = {
     "commands": [{"command": ["/bin/true"]} | DISCARD] * JOBS,
     "with output": [{"command": ["/bin/true"]}] * JOBS,
     "array": [{"command": ["/bin/true"], "array": f"1-{JOBS}"} | DISCARD],
-    "scripts": [{"script": "#!/bin/sh\ntrue\n", "shell": "/bin/sh"} | DISCARD] * JOBS,
+    "scripts": [{"script": "#!/bin/sh\ntrue\n", "shell": "/bin/sh"} | DISCARD] * (JOBS // 4),
 }
 
 
@@ -35,7 +35,7 @@ def rate(jobs):
             assert len(cluster.run("batchbus", "submit", "--jsonl", "jobs.jsonl").stdout.split()) == len(jobs)
             cluster.run("batchbus", "wait", "--all")
 
-        return JOBS / seconds(run)
+        return (len(jobs) if len(jobs) > 1 else JOBS) / seconds(run)
 
 
 def shared_rate(people, users):

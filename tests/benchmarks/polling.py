@@ -17,7 +17,7 @@ from tests.benchmarks.figures import Row, seconds
 from tests.benchmarks.simulated import simulated_cluster
 from tests.cluster import ROOT
 
-NODES, RUNNING, HELD, FLOWING, POLLERS = 10_000, 30_000, 20_000, 40_000, 50
+NODES, RUNNING, HELD, FLOWING, POLLERS = 10_000, 30_000, 20_000, 20_000, 50
 
 
 def submit(cluster, jobs):

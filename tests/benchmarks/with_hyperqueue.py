@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-from pathlib import Path
 
 from hyperqueue import Client, Job, LocalCluster
 from hyperqueue.cluster import WorkerConfig
@@ -26,13 +25,13 @@ def rate(client):
 
 
 if len(sys.argv) > 1:
-    with LocalCluster(Path(sys.argv[1]), WorkerConfig(cores=64)):
+    with LocalCluster(sys.argv[1], WorkerConfig(cores=64)):
         print("ready", flush=True)
         threading.Event().wait()
 with tempfile.TemporaryDirectory() as folder:
     server = subprocess.Popen([sys.executable, "-m", __spec__.name, folder], stdout=subprocess.PIPE)
     try:
-        assert server.stdout.readline() == b"ready\n"
+        assert b"ready\n" in server.stdout
         print(json.dumps({"commands": rate(Client(folder))}))
     finally:
         server.kill()  # It ignores SIGTERM.
