@@ -6,6 +6,7 @@ import itertools
 import math
 import secrets
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -20,6 +21,7 @@ from batchbus.jetstream import consume, persistently, stream_info
 
 E = TypeVar("E")
 
+_BYTES_WORTH_PACKING = 500  # For each event.
 _LONGEST_REST = 0.025
 _WRONG_SEQUENCE = (10071, 10164)
 # A replica that has just taken the lead may briefly report less than another has delivered.
@@ -43,6 +45,7 @@ class _Frame(Struct, array_like=True):
     part: int
     parts: int
     data: bytes
+    compressed: bool = False  # The parts' data together, with zlib.
 
 
 class FellBehind(Exception):
@@ -106,13 +109,16 @@ class Stream(Generic[E]):
     async def append(self, batch: Batch[E]) -> bool:
         """Stores the batch right after `position`. False means that another writer got there first."""
         data, name = msgspec.msgpack.encode(batch), secrets.token_bytes(12)
+        # Many small submits repeat one environment, which every reader would have to receive and decrypt.
+        if compressed := len(batch.events) > 1 and len(data) > _BYTES_WORTH_PACKING * len(batch.events):
+            data = zlib.compress(data, 1)
         size = self._bus.max_payload * 15 // 16
         starts = range(0, len(data), size)
         self._writing, began = (name, batch), time.monotonic()
         try:
             for sequence, start in enumerate(starts, self.position + 1):
                 await self._store(
-                    _Frame(FORMAT, name, start // size, len(starts), data[start : start + size]), sequence
+                    _Frame(FORMAT, name, start // size, len(starts), data[start : start + size], compressed), sequence
                 )
                 if self._written != sequence:
                     return False
@@ -176,7 +182,7 @@ class Stream(Generic[E]):
             try:
                 check_head(f"stream {self.name}", message.data)
                 self._accept(self._frames.decode(message.data))
-            except msgspec.DecodeError as error:
+            except (msgspec.DecodeError, zlib.error) as error:
                 raise BrokenStore(f"message {sequence} of stream {self.name} is damaged: {error}") from None
 
     def _accept(self, frame: _Frame) -> None:
@@ -189,7 +195,10 @@ class Stream(Generic[E]):
         self._parts = [*self._parts, frame] if frame.part else [frame]
         if len(self._parts) == frame.parts:
             parts, self._parts = self._parts, []
-            self._on_batch(own or self._batches.decode(b"".join(part.data for part in parts)))
+            self._on_batch(own or self._decoded(b"".join(part.data for part in parts), frame.compressed))
         while self._waiters and self._waiters[0][0] <= self.position:
             if not (future := heapq.heappop(self._waiters)[2]).done():
                 future.set_result(None)
+
+    def _decoded(self, data: bytes, compressed: bool) -> Batch[E]:
+        return self._batches.decode(zlib.decompress(data) if compressed else data)

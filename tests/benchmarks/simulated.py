@@ -3,6 +3,7 @@
 import asyncio
 import json
 import secrets
+import signal
 import sys
 from contextlib import contextmanager
 
@@ -27,7 +28,7 @@ def admit_simulator(cluster):
     credential = Credential.read(cluster.folder / "many.json")
     config["accounts"]["BATCHBUS"]["users"].append({"user": credential.user, "password": credential.password})
     path.write_text(json.dumps(config))
-    cluster.process("nats-server").terminate()  # The launcher starts it again.
+    cluster.process("nats-server").send_signal(signal.SIGHUP)
 
 
 @contextmanager
