@@ -34,7 +34,7 @@ lint: .venv/dev.stamp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/run.stamp
+bench: .venv/dev.stamp
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/python -m tests.benchmarks $(ARGS)
 

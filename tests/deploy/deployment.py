@@ -75,6 +75,12 @@ class Deployment:
         home = "/root" if user == "root" else f"/home/{user}"
         return docker("exec", "-i", "-u", user, "-w", home, self.one("login"), *words, input=input, check=check)
 
+    def give_credential(self, user):
+        """As credential.json, in their home."""
+        issue = f"batchbus credentials issue user {user} >&2 && cat /var/lib/batchbus/credentials/user-{user}.json"
+        credential = self.compose("run", "--rm", "-T", "--entrypoint", "sh", "admin", "-c", issue)
+        self.run("sh", "-c", "cat >credential.json", user=user, input=credential.decode())
+
     def apply_site(self, text):
         self.run("batchbus", "site", "apply", "/dev/stdin", input=text)
 

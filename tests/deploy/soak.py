@@ -74,9 +74,7 @@ def run(deployment, seed, count):
     deployment.apply_site(SITE)
     deployment.run("sh", "-c", f"mkdir -m 777 {_MARKS} {_MARKS}/new {_MARKS}/alive; umask 0; : >{_MARKS}/marks")
     # One user talks to NATS herself, and the others go through the gate.
-    issue = "batchbus credentials issue user carol >&2 && cat /var/lib/batchbus/credentials/user-carol.json"
-    credential = deployment.compose("run", "--rm", "-T", "--entrypoint", "sh", "admin", "-c", issue)
-    deployment.run("sh", "-c", "cat >credential.json", user="carol", input=credential.decode())
+    deployment.give_credential("carol")
     with ExitStack() as stack:
         outputs = {user: stack.enter_context(tempfile.TemporaryFile("w+")) for user in USERS}
         loads = [_start_load(deployment, user, seed, output) for user, output in outputs.items()]
