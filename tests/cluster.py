@@ -60,7 +60,9 @@ class Cluster:
 
     def __enter__(self):
         # A keeper that a test kills leaves its jobs' folders behind. Jobs put sockets there, so the path is short.
-        self.env["BATCHBUS_TMPDIR"] = tmp = tempfile.mkdtemp(prefix="bb-", dir="/var/tmp")
+        self.env["BATCHBUS_TMPDIR"] = tmp = tempfile.mkdtemp(
+            prefix="bb-", dir=os.environ.get("BATCHBUS_TMPDIR", "/var/tmp")
+        )
         os.chmod(tmp, 0o755)
         try:
             return self.start()

@@ -12,9 +12,9 @@ from tests.cluster import ROOT
 from tests.uml import boot
 
 INIT = """#!/bin/sh
-export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/run TMPDIR=/run BATCHBUS_NATS_SERVER='{server}'
+export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/run TMPDIR=/run BATCHBUS_TMPDIR=/run BATCHBUS_NATS_SERVER='{server}'
 mount -t proc proc /proc; mount -t sysfs sys /sys; mount -t cgroup2 none /sys/fs/cgroup
-mount -t tmpfs none /run; mount -t tmpfs none /var/tmp; mount -t tmpfs none /var/spool
+mount -t tmpfs none /run; mount -t tmpfs none /var/spool
 ip link set lo up
 cd '{root}'
 '{python}' -m pytest -q --tb=short --color=no -p no:cacheprovider --basetemp /run/tests tests/system/under_cgroups.py

@@ -62,13 +62,13 @@ def test_the_kernel_holds_a_job_to_its_memory(delegated):
 def test_a_job_has_its_cpus_and_even_an_untraceable_daemon_ends_with_it(delegated):
     cluster, group = delegated
     other = as_nobody(cluster, "sleep 1000")
-    daemon = "setsid prlimit --locks=unlimited sh -c 'sleep 1000 & echo $! > /var/tmp/pid'"
-    job_id = as_nobody(cluster, f"{daemon}; until [ -e /var/tmp/go ]; do sleep 0.2; done", ncpus=3)
-    process = psutil.Process(int(until(lambda: Path("/var/tmp/pid").exists() and Path("/var/tmp/pid").read_text())))
+    daemon = "setsid prlimit --locks=unlimited sh -c 'sleep 1000 & echo $! > /run/pid'"
+    job_id = as_nobody(cluster, f"{daemon}; until [ -e /run/go ]; do sleep 0.2; done", ncpus=3)
+    process = psutil.Process(int(until(lambda: Path("/run/pid").exists() and Path("/run/pid").read_text())))
     own = TOP / Path(f"/proc/{process.pid}/cgroup").read_text().strip().removeprefix("0::/")
     assert own.parent == group and process.uids().real == 65534
     assert [(own / name).read_text() for name in ("cpu.max", "memory.max")] == ["300000 100000\n", "max\n"]
-    Path("/var/tmp/go").touch()
+    Path("/run/go").touch()
     assert cluster.finished(job_id)["Exit_status"] == 0 and not alive(process) and not own.exists()
     cluster.run("qdel", other)
     assert cluster.finished(other)["Exit_status"] == 271
