@@ -124,6 +124,11 @@ def test_json_lists_every_id_that_exists_and_complains_of_the_rest(busy):
         ("qmove nosuch 9", 170, "Unknown queue"),
         ("qsig 9", 168, "not running"),
         ("qsig -s nosuch 6", 2, "no signal"),
+        ("qsig -s 0065 9", 2, "no signal"),
+        ("qdel -W nosuch -W force 999999", 2, "no option -W nosuch"),
+        ("qhold -h n 9", 2, "not a list of holds"),
+        ("qalter -h x 9", 2, "not a list of holds"),
+        ("qselect -t c.gt.soon", 2, 'qselect: "soon" is not a time'),
         ("qrerun 9", 168, "not running"),
         ("qsub -q nosuch", 170, "Unknown queue"),
         ("qsub -Y", 2, "no option -Y"),
@@ -157,7 +162,7 @@ def test_qselect(busy, words, ids):
     assert busy.run("qselect", *words.split()).stdout.split() == [f"{job}.pbs1" for job in ids.split()]
 
 
-@pytest.mark.parametrize("module", ["qsub", "qstat", "control", "qalter", "qselect", "pbsnodes"])
+@pytest.mark.parametrize("module", ["qsub", "qstat", "control", "qalter", "qselect", "pbsnodes", "reservations"])
 def test_the_pbs_commands_import_nothing_slow(cluster, module):
     program = f"import sys, batchbus_cli.pbs.{module}; print(*sys.modules)"
     assert not {"asyncio", "nats", "msgspec", "ssl", "typing", "click"} & set(

@@ -6,8 +6,8 @@ import operator
 import re
 import time
 
-from batchbus.options import parse_start_time, split_options
-from batchbus.refusal import quoted
+from batchbus.options import parse_start_time
+from batchbus.refusal import Refused, quoted
 from batchbus.values import parse_boolean, parse_duration, parse_float, parse_integer, parse_size
 from batchbus_cli.gate import Gate
 from batchbus_cli.pbs.command import Command, Usage
@@ -33,10 +33,10 @@ def main() -> int:
 
 
 def _select(command: Command) -> None:
-    options, operands = command.options("HJTx", "aAhlNpPqrstu")
+    listed, operands = command.every_option("HJTx", "aAhlNpPqrstu")
     if operands:
         raise Usage
-    tests = [test for option in split_options(command.words, "aAhlNpPqrstu")[0] for test in _tests(*option)]
+    options, tests = dict(listed), [test for option in listed for test in _tests(*option)]
     query = {
         "finished": "x" in options or "H" in options,
         "members": "T" in options,
@@ -78,7 +78,10 @@ def _tests(letter: str, text: str) -> list[Test]:
 def _time(text: str) -> int:
     """A time with no date is today's, and one with no year this year's."""
     digits = len(text.partition(".")[0])
-    return parse_start_time(time.strftime("%Y%m%d")[: 12 - digits if digits < 10 else 0] + text, time.time())
+    try:
+        return parse_start_time(time.strftime("%Y%m%d")[: 12 - digits if digits < 10 else 0] + text, time.time())
+    except Refused as refused:
+        raise Refused(refused.code, f"{quoted(text)} is not a time", refused.fix) from None
 
 
 def _comparison(field: str, text: str, parse: Callable[[str], Any]) -> Test:
