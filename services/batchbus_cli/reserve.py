@@ -119,16 +119,21 @@ def _moment(text: str | None, zone: str) -> int | None:
         return int(time.time()) + 1 + parse_duration(text[1:])
     try:
         moment = datetime.fromisoformat(text)
-        moment = moment.replace(tzinfo=moment.tzinfo or ZoneInfo(zone))
+        moment = moment.replace(tzinfo=moment.tzinfo or _zone(zone))
         if datetime.fromtimestamp(moment.timestamp(), moment.tzinfo).time() != moment.time():
             raise Refused(Code.BAD_TIME, f"the clocks of {zone} skip {text}")
         return int(moment.timestamp())
-    except KeyError:
-        raise Refused(Code.BAD_TIME, f"there is no time zone {quoted(zone)}", "write it like Europe/Prague") from None
     except (ValueError, OverflowError):
         raise Refused(
             Code.BAD_TIME, f"{quoted(text)} is not a time", "write it like 2035-01-02T15:00, or +2h"
         ) from None
+
+
+def _zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise Refused(Code.BAD_TIME, f"there is no time zone {quoted(name)}", "write it like Europe/Prague") from None
 
 
 def _clock(moment: float) -> str:

@@ -88,9 +88,13 @@ def test_a_denial_exits_non_zero_with_a_time_that_would_work(booked):
         ("pbs_rsub -R 203501021500", 238, "give a duration"),
         ("pbs_rsub -R 203501021500 -D 60 -l ncpus=65", 1, "it needs 65 on a node"),
         ("pbs_rsub -R 203501021500 -D 60 --hosts nosuch", 1, "there is no node nosuch"),
+        ("pbs_rsub -R 203501021500 -D 60 -G staff", 2, "there is no option -G"),
+        ("pbs_rsub -R 203501021500 -D 60 -- stray", 2, "usage:"),
         ("pbs_rstat R999", 0, "Unknown Reservation Id"),
         ("pbs_rdel R999999", 236, "pbs_rdel: Unknown Reservation Id R999999.pbs1"),
         ("batchbus reserve --stage ncpus=1,duration=1h --start tomorrow", 1, "is not a time"),
+        ("batchbus reserve --stage duration=1h --start 2035-01-02 --timezone Europe", 1, "there is no time zone"),
+        ("batchbus reserve --stage duration=1h --start 2035-01-02 --timezone /UTC", 1, "there is no time zone"),
     ],
 )
 def test_refusals(booked, command, status, message):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from batchbus.options import fields_of, parse_start_time, split_options
+from batchbus.options import fields_of, parse_start_time
 from batchbus.refusal import Code, Refused, printable
 from batchbus.values import format_duration, parse_duration
 from batchbus_cli.gate import Gate, in_parts
@@ -45,9 +45,11 @@ def pbs_rdel() -> int:
 
 
 def _submit(command: Command) -> None:
-    listed, hosts, _ = split_options([word for word in command.words if word != "--hosts"], _OPTIONS)
+    maintenance = "--hosts" in command.words
+    command.words = [word for word in command.words if word != "--hosts"]
+    listed, hosts = command.every_option("", _OPTIONS)
     options = dict(listed)
-    if options.keys() - set(_OPTIONS) or bool(hosts) != ("--hosts" in command.words):
+    if bool(hosts) != maintenance:
         raise Usage
     resources = fields_of([option for option in listed if option[0] == "l"]).get("resources", {})
     request = _times(options, resources.pop("walltime", None))
