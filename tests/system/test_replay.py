@@ -83,6 +83,10 @@ def test_eval(commands, case):
     assert json.loads(result.stdout) == {"type": case["type"], "value": case["value"]}
 
 
+def test_eval_prints_a_string_that_it_can_read_back(commands):
+    assert commands.run("batchbus", "eval", '"café\\n"').stdout == '"café\\n"\n'
+
+
 def test_a_cluster_caps_waiting_jobs_reads_a_condor_config_and_explains(tmp_path):
     (tmp_path / "quotas.conf").write_text(
         "CONSUMPTION_POLICY = True\nAPPEND_REQUIREMENTS = SubmitterUserResourcesInUse < 1\n"
