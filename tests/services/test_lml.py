@@ -301,14 +301,39 @@ def test_ids_for_a_database_do_not_depend_on_a_clash(site):
     assert theirs(site) == theirs(Pipeline())
 
 
-@pytest.mark.parametrize(
-    ("declared", "encoding"),
-    [("UTF-8", "utf-8-sig"), ("UTF-16", "utf-16"), ("UTF-8", "utf-16"), ("UTF-16", "utf-16-be"), ("ISO-8859-1", "l1")],
-)
-def test_files_are_read_however_they_were_saved(site, tmp_path, declared, encoding):
-    text = ADAPTER[1].read_text().replace("UTF-8", declared).replace("\n", "\r\n")
-    (path := tmp_path / ADAPTER[1].name).write_bytes(text.encode(encoding))
+def test_a_file_may_have_a_byte_order_mark_and_windows_line_ends(site, tmp_path):
+    (path := tmp_path / ADAPTER[1].name).write_text(ADAPTER[1].read_text(), "utf-8-sig", newline="\r\n")
     assert merged(site, [path]) == merged(site, ADAPTER[1:])
+
+
+def test_bytes_that_are_not_utf_8_are_spelt_out(site, tmp_path):
+    (path := tmp_path / "jobs.xml").write_bytes(ADAPTER[1].read_bytes().replace(b'"after"', b'"caf\xe9"'))
+    assert objects(document(merged(site, [path])), "job")["900"]["name"] == r"caf\xe9"
+
+
+def test_a_file_in_utf_16_is_refused_with_the_fix(tmp_path):
+    (path := tmp_path / "jobs.xml").write_text(ADAPTER[1].read_text(), "utf-16")
+    with pytest.raises(Refused, match="give LML in UTF-8"):
+        read_clusters([str(path)])
+
+
+def written(path, *found):
+    """Each object is its type, its id, and one key with its value."""
+    listed = "".join(f'<object id="{oid}" type="{kind}"/>' for kind, oid, _ in found)
+    infos = "".join(f'<info oid="{oid}"><data key="{key}" value="{value}"/></info>' for _, oid, (key, value) in found)
+    path.write_text(f"<lgui><objects>{listed}</objects><information>{infos}</information></lgui>")
+    return path
+
+
+def test_a_file_that_reports_a_failure_is_refused_with_its_message(tmp_path):
+    path = written(tmp_path / "far.xml", ("node", "nd1", ("id", "n1")), ("system", "sys1", ("errormsg", "no qstat")))
+    with pytest.raises(Refused, match='it reports a failure: "no qstat"'):
+        read_clusters([str(path)])
+
+
+def test_an_empty_reference_is_not_renamed(site, tmp_path):
+    path = written(tmp_path / "far.xml", ("job", "77", ("ArrayJobId", "")))
+    assert "ArrayJobId" not in objects(document(merged(site, [path])), "job")["77"]
 
 
 def test_control_characters_in_a_merged_file_are_spelt_out(site, tmp_path):
@@ -326,9 +351,8 @@ def test_control_characters_in_a_merged_file_are_spelt_out(site, tmp_path):
         ("<html/>", "not LML"),
         ("<lgui>\n<objects>", "line 2 is not XML"),
         ("", "is not XML"),
-        ('<?xml version="1.0" encoding="punycode"?><lgui/>', "save it as UTF-8"),
     ],
-    ids=["external", "entities", "deep", "long", "html", "cut", "empty", "encoding"],
+    ids=["external", "entities", "deep", "long", "html", "cut", "empty"],
 )
 def test_a_bad_file_is_refused_by_name(tmp_path, text, words):
     (path := tmp_path / "bad.xml").write_text(text)

@@ -73,10 +73,9 @@ def read_clusters(paths: Sequence[str]) -> list[Cluster]:
     clusters: list[Cluster] = []
     for path in paths:
         new = Cluster(Path(path).absolute(), read(path, MOST_BYTES, _File).objects)
-        if any(item.type == "system" and "errormsg" in item.data for item in new.objects):
-            raise Refused(
-                Code.BAD_VALUE, f"{path}: it reports a failure: {quoted(new.objects[0].data.get('errormsg'))}"
-            )
+        for item in new.objects:
+            if item.type == "system" and "errormsg" in item.data:
+                raise Refused(Code.BAD_VALUE, f"{path}: it reports a failure: {quoted(item.data['errormsg'])}")
         for cluster in reversed(clusters):
             if cluster.path.parent == new.path.parent and not _main_types(cluster) & _main_types(new):
                 cluster.objects += new.objects
@@ -118,7 +117,7 @@ class _Names:
         self._given: dict[tuple[str, str], str] = {}
 
     def renamed(self, item: _Object) -> tuple[str, dict[str, str]]:
-        name, data = item.name, dict(item.data)
+        name, data = item.name, {key: value for key, value in item.data.items() if value}
         for key in _REFERS_TO.keys() & data.keys():
             data[key] = self._name(_REFERS_TO[key], data[key])
         for key in data.keys() & {"nodelist", "vnodelist", "gpulist"}:

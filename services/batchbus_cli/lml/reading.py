@@ -1,10 +1,8 @@
-"""Reads XML that others wrote: within limits, in any encoding, and with no entity or reference resolved."""
+"""Reads XML that others wrote: within limits, and with no entity or reference resolved."""
 
-import codecs
 import re
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 from xml.sax import ContentHandler, SAXParseException
 from xml.sax.xmlreader import AttributesImpl
@@ -17,16 +15,6 @@ from batchbus.refusal import Code, Refused, printable, quoted
 
 DEEPEST = 32
 LONGEST_TAG = 8 * MIB
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    b"<\0": "utf-16-le",
-    b"\0<": "utf-16-be",
-}
-# Python also has codecs that are no character sets, and some are very slow.
-_CHARACTER_SETS = ("utf", "ascii", "iso", "cp", "mac", "koi8", "euc", "gb", "big5", "shift_jis")
-_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)""")
 _BARE_AMPERSAND = re.compile(r"&(?!(?:amp|lt|gt|quot|apos);)(?:#([0-9]{1,7});|#x([0-9a-fA-F]{1,6});)?")
 _VALUE_WITH_BRACKET = re.compile(r'(?:value|name)="[^"<]*<[^"]*"')
 _NOT_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -66,14 +54,15 @@ def read(path: str, most_bytes: int, reader: Callable[[], R]) -> R:
             data = file.read(most_bytes + 1)
         if len(data) > most_bytes:
             raise Refused(Code.TOO_LARGE, f"it is too large, and the limit is {most_bytes:,} bytes")
-        text = _decoded(data).lstrip()
+        # A stray byte in one job's name must not lose its whole cluster.
+        text = data.decode("utf-8-sig", "backslashreplace").lstrip()
         try:
             return _parse(text, reader())
         except SAXParseException:
             return _parse(_repaired(text), reader())
     except SAXParseException as error:
         cause = f"line {error.getLineNumber()} is not XML: {error.getMessage()}"
-        raise Refused(Code.BAD_VALUE, f"{path}: {cause}") from None
+        raise Refused(Code.BAD_VALUE, f"{path}: {cause}", "give LML in UTF-8") from None
     except DefusedXmlException:
         raise Refused(
             Code.BAD_VALUE, f"{path}: it has a DOCTYPE, and entities are never resolved", "remove it"
@@ -82,18 +71,6 @@ def read(path: str, most_bytes: int, reader: Callable[[], R]) -> R:
         raise Refused(refused.code, f"{path}: {refused.cause}", refused.fix) from None
     except OSError as error:
         raise Refused(Code.BAD_VALUE, f"{path}: {error.strerror}") from None
-
-
-def _decoded(data: bytes) -> str:
-    declared = _DECLARED.match(data[:200])
-    named = declared[1].decode() if declared else "utf-8"
-    # A declaration that could be read as ASCII is not in UTF-16, whatever it says.
-    unmarked = "utf-8" if named.lower().startswith("utf") else named
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), unmarked)
-    with suppress(LookupError):
-        if codecs.lookup(encoding).name.startswith(_CHARACTER_SETS):
-            return data.decode(encoding, "replace")
-    raise Refused(Code.BAD_VALUE, f"its encoding {quoted(encoding)} is unknown", "save it as UTF-8")
 
 
 def _parse(text: str, reader: R) -> R:
