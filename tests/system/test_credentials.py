@@ -85,6 +85,12 @@ def test_a_credential_works_from_a_raw_socket_at_once_and_stops_working_once_rev
         assert "laptop" not in cluster.run("batchbus", "credentials", "list").stdout
 
 
+def test_a_copy_of_a_credential_touches_no_other_file(cluster):
+    (cluster.work / "copy.json.new").write_text("mine")
+    issue(cluster, "user", "careful", "--out", "copy.json")
+    assert sorted(path.name for path in cluster.work.iterdir()) == ["copy.json", "copy.json.new"]
+
+
 async def test_a_client_says_so_when_its_credential_is_revoked(cluster):
     async with cluster.client("leaver") as client:
         await client.status()

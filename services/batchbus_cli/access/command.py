@@ -58,7 +58,8 @@ def credentials() -> None:
 @json_option
 def issue(kind: Kind, name: str, label: str, managers: bool, offline: bool, out: str | None, as_json: bool) -> None:
     """Make a credential for the user, node, gate or service NAME, and print its file's path. It works at once."""
-    from batchbus_cli.access.home import Home, as_text, write_private
+    from batchbus_cli.access.home import Home, as_text
+    from batchbus_cli.private_files import write_private
 
     for text in filter(None, (label, name or " ")):
         if not re.fullmatch(r"\w[\w.@-]{0,63}", text, re.ASCII) or (kind != "user" and "@" in text):

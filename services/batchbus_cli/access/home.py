@@ -20,6 +20,7 @@ from batchbus.credential import Credential, Kind
 from batchbus.refusal import Code, Refused, quoted
 from batchbus_cli.access.certificate import as_address, new_authority, new_certificate
 from batchbus_cli.access.rights import addresses, permissions
+from batchbus_cli.private_files import write_private
 
 CORE: tuple[Kind, ...] = ("router", "planner", "negotiator", "aggregator")
 _FOR_SERVERS = [Path(__file__).with_name(name) for name in ("run-nats.sh", "server.conf")]
@@ -40,16 +41,6 @@ def parse_address(text: str) -> tuple[str, int]:
             return parts.hostname, parts.port or 4222
     fix = "give the name or address that other hosts reach it by, like head1 or 10.0.0.1:4222"
     raise Refused(Code.BAD_VALUE, f"a server cannot be at {quoted(text)}", fix)
-
-
-def write_private(path: Path, text: str) -> None:
-    fresh = path.with_name(f"{path.name}.new")
-    fresh.unlink(missing_ok=True)
-    with open(fresh, "x", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    fresh.replace(path)
 
 
 def credential_name(kind: Kind, name: str, label: str = "") -> str:

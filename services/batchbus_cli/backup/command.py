@@ -1,7 +1,8 @@
 """batchbus backup and batchbus restore"""
 
-import os
+import shutil
 import sys
+import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +11,7 @@ import click
 
 from batchbus.refusal import Code, Refused
 from batchbus_cli.output import json_option, report
+from batchbus_cli.private_files import private_file
 
 
 @click.command()
@@ -20,9 +22,6 @@ def backup(file: Path, as_json: bool) -> None:
 
     With - for FILE, it goes to standard output.
     """
-    import shutil
-    import tempfile
-
     from batchbus_cli.backup.copying import write_backup
     from batchbus_cli.backup.reaching import on_the_store
 
@@ -38,15 +37,8 @@ def backup(file: Path, as_json: bool) -> None:
         return
     if not file.parent.is_dir() or (file.exists() and not file.is_file()):
         raise Refused(Code.BAD_VALUE, f"cannot write {file}: it must be a plain file, in a folder that exists")
-    fresh = file.with_name(f".{file.name}.{os.getpid()}")
-    try:
-        with open(fresh, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as output:
-            head = on_the_store(lambda bus: write_backup(bus, output), new=False)
-            output.flush()
-            os.fsync(output.fileno())
-        fresh.replace(file)
-    finally:
-        fresh.unlink(missing_ok=True)
+    with private_file(file) as output:
+        head = on_the_store(lambda bus: write_backup(bus, output), new=False)
     size = file.stat().st_size
     report(as_json, {"file": str(file), "time": head.time, "bytes": size}, f"{file}: {size:,} bytes")
 
@@ -57,9 +49,6 @@ def backup(file: Path, as_json: bool) -> None:
 @json_option
 def restore(file: Path, hold: bool, as_json: bool) -> None:
     """Fill a new cluster's store from a backup, or with - from standard input. Then start it, as with batchbus up."""
-    import shutil
-    import tempfile
-
     from batchbus_cli.backup.copying import check_backup, restore_backup
     from batchbus_cli.backup.reaching import on_the_store
 
