@@ -4,7 +4,8 @@ import os
 import pwd
 from pathlib import Path
 
-from batchbus_cli.access.home import CORE, Home, Layout, as_text
+from batchbus_cli.access.home import CORE, Home, as_text
+from batchbus_cli.access.servers import Layout
 from batchbus_cli.private_files import write_private
 
 _VOLUMES = Path("/volumes")

@@ -28,7 +28,8 @@ def init(servers: tuple[str, ...], as_json: bool) -> None:
 
     They go in $BATCHBUS_DIR. A second run keeps every secret that is there.
     """
-    from batchbus_cli.access.home import Home, Layout, parse_address
+    from batchbus_cli.access.home import Home
+    from batchbus_cli.access.servers import Layout, parse_address
 
     addresses = dict.fromkeys(map(parse_address, servers))
     hosts, ports = [host for host, _ in addresses], {port for _, port in addresses}

@@ -1,46 +1,26 @@
 """The cluster's folder, as the place that its secrets are made and kept in."""
 
 import fcntl
-import json
 import os
-import re
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
-from batchbus import folder, limits
+from batchbus import folder
 from batchbus.credential import Credential, Kind
-from batchbus.refusal import Code, Refused, quoted
-from batchbus_cli.access.certificate import as_address, new_authority, new_certificate
-from batchbus_cli.access.rights import addresses, permissions
+from batchbus.refusal import Code, Refused
+from batchbus_cli.access.certificate import new_authority, new_certificate
+from batchbus_cli.access.rights import addresses
+from batchbus_cli.access.servers import Layout, server_config
 from batchbus_cli.private_files import write_private
 
 CORE: tuple[Kind, ...] = ("router", "planner", "negotiator", "aggregator")
 _FOR_SERVERS = [Path(__file__).with_name(name) for name in ("run-nats.sh", "server.conf")]
-
-
-class Layout(Struct):
-    hosts: list[str]  # Of the NATS servers, as clients name them.
-    port: int
-    owner: str = ""  # Of a private cluster.
-    launched: bool = False  # Its one server is that of batchbus up, with its store in this folder.
-    web_port: int = 0  # Kept, so that links to the page outlive a restart.
-
-
-def parse_address(text: str) -> tuple[str, int]:
-    with suppress(ValueError):
-        parts = urlsplit(f"//{text}")
-        if parts.hostname and re.fullmatch(r"[\w.:-]+", parts.hostname, re.ASCII) and parts.hostname.strip("0.:"):
-            return parts.hostname, parts.port or 4222
-    fix = "give the name or address that other hosts reach it by, like head1 or 10.0.0.1:4222"
-    raise Refused(Code.BAD_VALUE, f"a server cannot be at {quoted(text)}", fix)
 
 
 def credential_name(kind: Kind, name: str, label: str = "") -> str:
@@ -97,7 +77,7 @@ class Home:
         write_private(self._layout, msgspec.json.encode(layout).decode())
         with self.changing() as credentials:
             for name, credential in credentials.items():
-                credentials[name] = replace(credential, servers=_urls(layout), owner=layout.owner)
+                credentials[name] = replace(credential, servers=layout.urls, owner=layout.owner)
             for kind in (*CORE, "admin", "backup", "gate"):
                 credentials.setdefault(kind, self.new_credential(kind, managers=kind == "gate"))
 
@@ -107,7 +87,7 @@ class Home:
         inbox, requests = addresses(kind, name, own_name, managers)
         ca, password = (self.path / "tls/ca.pem").read_text(), secrets.token_hex(24)
         return Credential(
-            _urls(layout), own_name, password, inbox, ca, kind, name, requests, managers, layout.owner, int(time.time())
+            layout.urls, own_name, password, inbox, ca, kind, name, requests, managers, layout.owner, int(time.time())
         )
 
     @contextmanager
@@ -126,45 +106,10 @@ class Home:
             for name, credential in after.items():
                 if credential != before.get(name):
                     write_private(Path(folder.credential_file(name)), as_text(credential))
-            self._configure(list(after.values()))
-
-    def _configure(self, credentials: list[Credential]) -> None:
-        layout = self.layout()
-        assert layout
-        users = {
-            admin: [
-                {"user": item.user, "password": item.password, "permissions": permissions(item)}
-                for item in credentials
-                if (item.kind == "admin") == admin
-            ]
-            for admin in (False, True)
-        }
-        host, tls = layout.hosts[0], {"cert_file": "certificate.pem", "key_file": "key.pem", "timeout": 10}
-        config = {
-            # A host's own name often stands for loopback on that host.
-            "host": host if as_address(host) and len(layout.hosts) == 1 else "0.0.0.0",
-            "port": layout.port,
-            "max_payload": limits.PAYLOAD_BYTES,
-            "max_subscriptions": 1000,
-            "ping_interval": "5s",  # A replica that hangs gets its share of the requests until it is dropped.
-            "ping_max": 3,
-            "tls": tls,
-            "jetstream": {"sync_interval": "always"},
-            "authorization": {"timeout": 10},
-            "accounts": {"BATCHBUS": {"jetstream": "enabled", "users": users[False]}, "SYS": {"users": users[True]}},
-            "system_account": "SYS",
-        }
-        if len(layout.hosts) > 1:
-            # Servers know each other by the certificate, which no client has.
-            routes = [url.replace("tls:", "nats:") for url in _urls(replace(layout, port=layout.port + 2000))]
-            cluster = {"name": "batchbus", "port": layout.port + 2000, "routes": routes, "no_advertise": True}
-            config["cluster"] = cluster | {"tls": tls | {"ca_file": "ca.pem"}}
-        write_private(self.nats / "nats.conf", json.dumps(config, indent=2, ensure_ascii=False) + "\n")
+            layout = self.layout()
+            assert layout
+            write_private(self.nats / "nats.conf", server_config(layout, after.values()))
 
 
 def as_text(credential: Credential) -> str:
     return msgspec.json.format(msgspec.json.encode(credential)).decode() + "\n"
-
-
-def _urls(layout: Layout) -> list[str]:
-    return [f"tls://{f'[{host}]' if ':' in host else host}:{layout.port}" for host in layout.hosts]

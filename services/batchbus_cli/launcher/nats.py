@@ -3,7 +3,8 @@
 import socket
 from contextlib import suppress
 
-from batchbus_cli.access.home import Home, Layout, parse_address
+from batchbus_cli.access.home import Home
+from batchbus_cli.access.servers import Layout, parse_address
 from batchbus_cli.launcher.children import Child
 from batchbus_cli.launcher.server_binary import find_server
 
