@@ -8,7 +8,7 @@ import click
 
 from batchbus.refusal import Code, Refused, printable
 from batchbus_cli.gate import Gate
-from batchbus_cli.output import json_option, note, report, table
+from batchbus_cli.output import clock, json_option, note, report, table
 
 _CORE = ("router", "planner", "negotiator", "aggregator")
 _STATES = {"Q": "queued", "H": "held", "W": "waiting", "R": "running", "E": "exiting", "B": "begun", "F": "finished"}
@@ -65,9 +65,8 @@ def watch(after: str | None, as_json: bool) -> None:
             continue
         cursor, lost = watched["next"], False
         for event in watched["events"]:
-            clock = time.strftime("%F %T", time.localtime(event["time"]))
-            text = f"{clock}  {event['id']}  {event['name']}  {_STATES[event['state']]}  {event.get('comment', '')}"
-            print(json.dumps(event) if as_json else printable(text).rstrip())
+            words = clock(event["time"]), event["id"], event["name"], _STATES[event["state"]], event.get("comment", "")
+            print(json.dumps(event) if as_json else printable("  ".join(words)).rstrip())
         sys.stdout.flush()
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +11,7 @@ import click
 
 from batchbus import folder
 from batchbus.refusal import Code, Refused, did_you_mean, quoted
-from batchbus_cli.output import json_option, note, report
+from batchbus_cli.output import clock, json_option, note, report, table
 
 if TYPE_CHECKING:
     from batchbus.credential import Credential, Kind
@@ -116,12 +115,8 @@ def list_(as_json: bool) -> None:
     from batchbus_cli.access.home import Home
 
     known = Home().credentials().values()
-    width = max(len(item.user) for item in known)
-    rows = [f"{'credential':{width}}  kind        issued"]
-    for item in known:
-        issued = time.strftime("%F %T", time.localtime(item.issued))
-        rows.append(f"{item.user:{width}}  {item.kind:10}  {issued}" + "  vouches for managers" * item.managers)
-    report(as_json, list(map(_shown, known)), "\n".join(rows))
+    rows = [[item.user, item.kind, clock(item.issued), "vouches for managers" * item.managers] for item in known]
+    report(as_json, list(map(_shown, known)), table(["credential", "kind", "issued", ""], rows, 4))
 
 
 def _shown(credential: Credential) -> dict[str, object]:

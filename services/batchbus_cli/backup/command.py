@@ -3,14 +3,13 @@
 import shutil
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
 import click
 
 from batchbus.refusal import Code, Refused
-from batchbus_cli.output import json_option, report
+from batchbus_cli.output import clock, json_option, report
 from batchbus_cli.private_files import private_file
 
 
@@ -60,6 +59,6 @@ def restore(file: Path, hold: bool, as_json: bool) -> None:
                 shutil.copyfileobj(sys.stdin.buffer, copy)
         head = check_backup(file)
         on_the_store(lambda bus: restore_backup(bus, file, head, hold), new=True)
-    taken = time.strftime("%F %T", time.localtime(head.time))
+    taken = clock(head.time)
     jobs = "are held" if hold else "will run, even if they have run since"
     report(as_json, {"time": head.time, "held": hold}, f"restored as of {taken}; jobs that were unfinished then {jobs}")

@@ -5,11 +5,11 @@ import platform
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from batchbus.refusal import Code, Refused
+from batchbus_cli.output import note
 
 _OLDEST = (2, 10)
 _DEBIAN_SUITE = "trixie"
@@ -49,10 +49,7 @@ def _run(*command: str, folder: str | None = None) -> str:
 
 def _unpack_from_debian(target: Path) -> None:
     """From the system's own mirror, checked against its signature, with no root and no change to the system."""
-    print(
-        f"batchbus: no nats-server 2.10 or newer is installed; unpacking the system's package into {target}",
-        file=sys.stderr,
-    )
+    note(f"no nats-server 2.10 or newer is installed; unpacking the system's package into {target}")
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         for part in ("lists/partial", "cache/archives/partial", "parts"):
