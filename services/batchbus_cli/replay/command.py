@@ -3,10 +3,12 @@
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
+from msgspec.structs import replace
 
+from batchbus.catalog import Catalog, Policy
 from batchbus.refusal import Code, Refused
 from batchbus_cli.output import json_option, report
 from batchbus_cli.site import check_file
@@ -17,22 +19,17 @@ _PICTURES = (".png", ".svg", ".pdf")
 @click.command()
 @click.argument("trace", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--cpus", type=click.IntRange(1, 1_000_000), required=True, help="The size of the machine.")
-@click.option(
-    "--policy", "policies", type=click.Choice(["fcfs", "easy", "default"]), multiple=True, help="Beats the site's."
-)
+@click.option("--policy", "policies", type=click.Choice(get_args(Policy)), multiple=True, help="Beats the site's.")
 @click.option("--site", "sites", metavar="FILE", multiple=True, help="Apply its policy, rules, rounding and quotas.")
 @click.option("--plot", "picture", metavar="FILE", help="Draw waits and utilisation, as .png, .svg or .pdf.")
 @json_option
 def replay(
-    trace: Path, cpus: int, policies: tuple[str, ...], sites: tuple[str, ...], picture: str | None, as_json: bool
+    trace: Path, cpus: int, policies: tuple[Policy, ...], sites: tuple[str, ...], picture: str | None, as_json: bool
 ) -> None:
     """Run a Standard Workload Format trace, plain or gzipped, through the real scheduler. Needs no cluster.
 
     Repeat --policy or --site to compare them side by side.
     """
-    from msgspec.structs import replace
-
-    from batchbus.catalog import Catalog
     from batchbus_cli.replay.figures import plot, summary
     from batchbus_cli.replay.simulation import simulate
     from batchbus_cli.replay.trace import read_trace
