@@ -3,7 +3,6 @@
 import asyncio
 import json
 import socket
-import time
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -13,9 +12,8 @@ import pytest
 from batchbus import JobRequest
 from batchbus.refusal import Refused
 from batchbus_aggregator.explaining import LookAhead
-from batchbus_aggregator.web import feeds, forecast
+from batchbus_aggregator.web import feeds, forecast, pacing
 from batchbus_aggregator.web.address import bound_url, given_url
-from batchbus_aggregator.web.pacing import Budget
 from batchbus_aggregator.web.server import serving_web
 from tests.pipeline import Pipeline
 
@@ -228,8 +226,15 @@ async def test_a_given_address_is_the_one_announced(site, monkeypatch):
         assert viewer.url.startswith("https://hpc.example.org/?token=")
 
 
-async def test_work_waits_until_what_was_overspent_has_been_earned():
-    started, budget = time.monotonic(), Budget(share=0.5, most_saved=0.01)
-    budget.spend(0.06)
+async def test_work_waits_until_what_was_overspent_has_been_earned(monkeypatch):
+    slept = []
+
+    async def sleep(seconds):
+        slept.append(seconds)
+
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: sum(slept)))
+    monkeypatch.setattr(pacing, "asyncio", SimpleNamespace(sleep=sleep, Lock=asyncio.Lock))
+    budget = pacing.Budget(share=0.5, most_saved=1)
+    budget.spend(6)
     async with budget.stint(urgent=True):
-        assert time.monotonic() - started >= 0.1
+        assert sum(slept) == 10
