@@ -17,6 +17,7 @@ _INTERNAL: dict[str, tuple[str, Any, str]] = {
     "admitted": (subjects.stream(subjects.ADMITTED), Batch[events.Command], f"Commands, from the routers. {_STORED}"),
     "planned": (subjects.stream(subjects.PLANNED), Batch[events.Command], f"Commands, from the planner. {_STORED}"),
     "decided": (subjects.stream(subjects.DECIDED), Batch[events.Decision], f"The negotiator's decisions. {_STORED}"),
+    "handover": (subjects.handover("{router}"), list[events.Command], "From routers to the one that wrote last."),
     "orders": (subjects.node("{node}", "orders"), Orders, "From the negotiator to a node."),
     "results": (subjects.node("{node}", "results"), Report, "From a node, as its jobs end."),
     "heartbeat": (subjects.node("{node}", "heartbeat"), Report, "From a node, with all that it holds."),
@@ -25,6 +26,7 @@ _INTERNAL: dict[str, tuple[str, Any, str]] = {
 _PARAMETERS = {
     "user": "The caller's name, percent-encoded.",
     "node": "The node's name, percent-encoded.",
+    "router": "The stored format, a hyphen, and the name that the router signs its batches with.",
     "service": "The kind of service.",
     "credential": "The name of its credential, percent-encoded.",
 }

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import cache
 
 from batchbus import folder, limits
 from batchbus.refusal import Code, Refused
@@ -11,14 +12,21 @@ _RESERVE = 64 * limits.MIB
 
 class Disk:
     def __init__(self) -> None:
-        self._store = os.environ.get("BATCHBUS_STORE") or os.path.join(folder.cluster_folder(), "store")
+        store = os.environ.get("BATCHBUS_STORE") or os.path.join(folder.cluster_folder(), "store")
+        # Held open, as following a path through a container's file system can take longer than a commit.
+        self._store = _opened(store)
 
     def refusal(self) -> Refused | None:
-        try:
-            free = shutil.disk_usage(self._store).free
-        except OSError:
-            return None  # The store is on another machine.
+        free = _RESERVE if self._store is None else shutil.disk_usage(self._store).free
         if free >= _RESERVE:
             return None
         cause = f"the cluster's disk is full: {free // limits.MIB} MiB is left, and nothing was stored"
         return Refused(Code.DISK_FULL, cause, "submit again once there is room")
+
+
+@cache
+def _opened(store: str) -> int | None:
+    try:
+        return os.open(store, os.O_PATH)
+    except OSError:
+        return None  # The store is on another machine.

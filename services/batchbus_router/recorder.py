@@ -17,9 +17,11 @@ from batchbus.runtime import is_active
 from batchbus.snapshots import Snapshot
 from batchbus.streams import Batch, Stream
 from batchbus_router.disk import Disk
+from batchbus_router.handover import Handover
 
 _BATCH_JOBS = 5000
-_REST_COMMITS = 8
+_CROWD = 8
+_GATHER_SECONDS_EACH, _GATHER_SECONDS = 0.001, 0.05
 _VERDICT_SECONDS = 5
 _TAKEOVER_SECONDS = 3
 _FAILOVER_SECONDS = 25  # The loss of a NATS server can hide both for this long.
@@ -34,8 +36,11 @@ class Recorder:
         self._bus = bus
         self._disk = Disk()
         self._queue: deque[Command] = deque()
+        self._handover = Handover(bus, self.admitted)
+        self._must_write = False  # The queue holds what has been handed over once already.
         self._work = asyncio.Event()
-        self._stored: dict[Key, asyncio.Future[Refused | None]] = {}
+        # What is on its way to ADMITTED. Another router's command has no future, as nobody here waits for it.
+        self._stored: dict[Key, asyncio.Future[Refused | None] | None] = {}
         self._judged: dict[Key, asyncio.Event] = {}
         self._applied = at.admitted  # How much of ADMITTED the state reflects.
         self._progress = asyncio.Event()
@@ -57,13 +62,13 @@ class Recorder:
 
     async def store(self, command: Command) -> Receipt:
         """Returns once the command, or an earlier one with its key, is on disk."""
-        key = command.origin.user, command.origin.key
+        key = command.origin.request
         while not (receipt := self.ledger.find(command.origin)):
             if key not in self._stored:
-                self._stored[key] = asyncio.get_running_loop().create_future()
                 self._queue.append(command)
                 self._work.set()
-            if refused := await self._stored[key]:
+            stored = self._stored[key] = self._stored.get(key) or asyncio.get_running_loop().create_future()
+            if refused := await stored:
                 raise refused
         return receipt
 
@@ -75,7 +80,7 @@ class Recorder:
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     while receipt.verdict is None:
-                        await self._judged.setdefault((origin.user, origin.key), asyncio.Event()).wait()
+                        await self._judged.setdefault(origin.request, asyncio.Event()).wait()
             if receipt.verdict:
                 return receipt.verdict
             # If both are at work, it is only late, and the client should ask again.
@@ -88,30 +93,54 @@ class Recorder:
 
     async def commit(self) -> None:
         """A batch is whatever gathered while the last append was in flight."""
+        await self._handover.listen(self._take_over)
         while True:
             await self._work.wait()
             self._work.clear()
-            while commands := self._next_batch():
-                if await self.admitted.append(Batch(time.time(), commands)):
-                    server = self.state.catalog.name
-                    logs.info_many([c.log_line("admitted", server) for c in commands if isinstance(c, Submitted)])
-                    # It also gives the other routers their turn at the fence.
-                    if time.monotonic() - self.admitted.rival_wrote < 1:
-                        await self.admitted.let_gather(_REST_COMMITS)
-                else:
+            while self._queue and (commands := self._next_batch()):
+                if not self._must_write and await self._handover.give(commands, self._take_back):
+                    continue
+                if not await self.admitted.append(Batch(time.time(), commands)):
                     self._queue.extendleft(reversed(commands))
+                else:
+                    await self._let_gather(len(commands))
+            self._must_write = False
+
+    async def _let_gather(self, answered: int) -> None:
+        """A crowd that has just been answered is likely to send again at once, and every batch costs every reader."""
+        if answered >= _CROWD:
+            expected = answered + len(self._queue)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(expected * _GATHER_SECONDS_EACH, _GATHER_SECONDS)):
+                    while len(self._queue) < expected:
+                        self._work.clear()
+                        await self._work.wait()
+
+    def _take_over(self, commands: list[Command]) -> None:
+        fresh = {c.origin.request: c for c in commands if c.origin.request not in self._stored}
+        fresh = {key: command for key, command in fresh.items() if key not in self.ledger}
+        self._stored |= dict.fromkeys(fresh)
+        self._take_back(list(fresh.values()))
+
+    def _take_back(self, commands: list[Command]) -> None:
+        if pending := [command for command in commands if command.origin.request in self._stored]:
+            self._queue += pending
+            self._must_write = True
+            self._work.set()
 
     def _next_batch(self) -> list[Command]:
         commands: list[Command] = []
         last, size = self.ledger.last_id, 0
-        adding, full = Counter[str](), self._disk.refusal()
+        adding, taken, full = Counter[str](), set[Key](), self._disk.refusal()
         while self._queue and last - self.ledger.last_id < _BATCH_JOBS and size < limits.MIB:
             command = self._queue.popleft()
-            if (command.origin.user, command.origin.key) not in self._stored:
-                continue  # Another router stored it.
+            if (key := command.origin.request) not in self._stored or key in taken:
+                continue  # Another router stored it, or it has come by two ways.
+            taken.add(key)
             if isinstance(command, Submitted):
                 if refused := full or self._over_cap(command, adding):
-                    self._stored.pop((command.origin.user, command.origin.key)).set_result(refused)
+                    if stored := self._stored.pop(key):
+                        stored.set_result(refused)
                     continue
                 command = replace(command, first=last + 1)
                 last += len(command.bundle.entries)
@@ -138,17 +167,21 @@ class Recorder:
         return None
 
     def _on_admitted(self, batch: Batch[Command]) -> None:
+        lines = []
         for command in batch.events:
             self.ledger.admitted(command)
-            if stored := self._stored.pop((command.origin.user, command.origin.key), None):
+            if stored := self._stored.pop(command.origin.request, None):
                 stored.set_result(None)
+                if type(command) is Submitted:
+                    lines.append(command.log_line("admitted", self.state.catalog.name))
+        logs.info_many(lines)
 
     def _on_decided(self, batch: Batch[Decision]) -> None:
         for event in batch.events:
             self.state.apply(event, batch.time)
             if type(event) is Verdict:
                 self.ledger.decided(event)
-                if judged := self._judged.pop((event.origin.user, event.origin.key), None):
+                if judged := self._judged.pop(event.origin.request, None):
                     judged.set()
         self._applied = batch.admitted
         self.ledger.reached(self.state.last_id)

@@ -42,6 +42,11 @@ class Origin(Struct, frozen=True, omit_defaults=True, gc=False):
     workdir: str = ""
     digest: bytes = b""
 
+    @property
+    def request(self) -> tuple[str, str]:
+        """The same for a request and its retries."""
+        return self.user, self.key
+
 
 class Dependency(Struct, frozen=True, array_like=True, gc=False):
     kind: DependencyKind

@@ -39,11 +39,14 @@ class Ledger:
     def __len__(self) -> int:
         return len(self._receipts)
 
+    def __contains__(self, key: Key) -> bool:
+        return key in self._receipts
+
     def image(self) -> bytes:
         return msgspec.msgpack.encode(list(self._receipts.items()))
 
     def find(self, origin: Origin) -> Receipt | None:
-        receipt = self._receipts.get((origin.user, origin.key))
+        receipt = self._receipts.get(origin.request)
         if receipt and receipt.digest != origin.digest:
             raise Refused(Code.KEY_REUSED, "this key was used for another request", "give each request its own")
         return receipt
@@ -72,4 +75,4 @@ class Ledger:
         receipts = self._receipts
         while receipts and next(iter(receipts.values())).time < origin.time - limits.RETRY_WINDOW_SECONDS:
             receipts.popitem(last=False)
-        return receipts.setdefault((origin.user, origin.key), Receipt(origin.time, origin.digest))
+        return receipts.setdefault(origin.request, Receipt(origin.time, origin.digest))

@@ -3,7 +3,6 @@
 import asyncio
 import heapq
 import itertools
-import math
 import secrets
 import time
 import zlib
@@ -22,6 +21,7 @@ from batchbus.jetstream import consume, persistently, stream_info
 E = TypeVar("E")
 
 _BYTES_WORTH_PACKING = 500  # For each event.
+_WRITER_BYTES = 8
 _LONGEST_REST = 0.025
 _WRONG_SEQUENCE = (10071, 10164)
 # A replica that has just taken the lead may briefly report less than another has delivered.
@@ -70,6 +70,8 @@ class Stream(Generic[E]):
         self.name = name
         self.position = after
         self.on_commit: Callable[[float], None] = lambda seconds: None
+        self.writer = secrets.token_bytes(_WRITER_BYTES)  # Our name in what we append.
+        self.last_write = self.writer, 0.0  # Whose batch was the last, and its time.
         self._bus = bus
         self._on_batch = on_batch
         self._frames = msgspec.msgpack.Decoder(_Frame)
@@ -78,7 +80,6 @@ class Stream(Generic[E]):
         self._writing: tuple[bytes, Batch[E]] | None = None
         self._written = 0
         self._crowded_commit = 0.0
-        self.rival_wrote = -math.inf  # When another writer's message last came.
         self._waiters: list[tuple[int, int, asyncio.Future[None]]] = []
         self._ties = itertools.count()
         self._looking = asyncio.Lock()
@@ -108,7 +109,7 @@ class Stream(Generic[E]):
 
     async def append(self, batch: Batch[E]) -> bool:
         """Stores the batch right after `position`. False means that another writer got there first."""
-        data, name = msgspec.msgpack.encode(batch), secrets.token_bytes(12)
+        data, name = msgspec.msgpack.encode(batch), self.writer + secrets.token_bytes(8)
         # Many small submits repeat one environment, which every reader would have to receive and decrypt.
         if compressed := len(batch.events) > 1 and len(data) > _BYTES_WORTH_PACKING * len(batch.events):
             data = zlib.compress(data, 1)
@@ -190,12 +191,12 @@ class Stream(Generic[E]):
         own = self._writing[1] if self._writing and self._writing[0] == frame.batch else None
         if own:
             self._written = self.position
-        else:
-            self.rival_wrote = time.monotonic()
         self._parts = [*self._parts, frame] if frame.part else [frame]
         if len(self._parts) == frame.parts:
             parts, self._parts = self._parts, []
-            self._on_batch(own or self._decoded(b"".join(part.data for part in parts), frame.compressed))
+            batch = own or self._decoded(b"".join(part.data for part in parts), frame.compressed)
+            self.last_write = frame.batch[:_WRITER_BYTES], batch.time
+            self._on_batch(batch)
         while self._waiters and self._waiters[0][0] <= self.position:
             if not (future := heapq.heappop(self._waiters)[2]).done():
                 future.set_result(None)

@@ -51,6 +51,10 @@ def stream(name: str) -> str:
     return f"batchbus.stream.{name}"
 
 
+def handover(router_token: str) -> str:
+    return f"batchbus.handover.{router_token}"
+
+
 def node(node_token: str, kind: str) -> str:
     """`kind` is orders, results or heartbeat."""
     return f"batchbus.node.{node_token}.{kind}"

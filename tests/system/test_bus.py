@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import math
 import os
 import re
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 import pytest_asyncio
@@ -14,12 +16,18 @@ from msgspec.structs import replace
 
 from batchbus import JobRequest, Refused, limits
 from batchbus.bucket import read_catalog
+from batchbus.bundle import Packer
+from batchbus.events import Submitted
 from batchbus.folder import SocketAddress
 from batchbus.formats import BrokenStore
 from batchbus.jetstream import create_stream
+from batchbus.jobs import Origin, Spec
+from batchbus.request import Request
+from batchbus.snapshots import Snapshot
 from batchbus.streams import Batch, Stream
 from batchbus.verbs import VERBS
 from batchbus_cli.launcher.server_binary import find_server
+from batchbus_router.recorder import Recorder
 from tests.cluster import ME, ROOT, connected, until
 
 
@@ -168,3 +176,39 @@ def test_the_examples_in_the_docs_submit_a_job_and_hear_that_it_finished(cluster
     printed = cluster.run(sys.executable, "-c", example, credential).stdout
     assert re.fullmatch(r"\d+\.test finished with exit status 0\n", printed)
     assert (cluster.work / "hello.out").read_text().endswith(f"hello from {printed.split()[0]}\n")
+
+
+@pytest_asyncio.fixture
+async def routers(bare):
+    """Two recorders, each with the task that commits for it. The first has just written."""
+    await create_stream(bare, "ADMITTED")
+    recorders = [Recorder(bare, Snapshot()) for _ in range(2)]
+    tasks = [asyncio.create_task(work) for r in recorders for work in (r.commit(), r.admitted.follow())]
+    await recorders[1].admitted.catch_up()
+    await recorders[0].store(one_job("first"))
+    await recorders[1].admitted.reach(1)
+    recorders[1].admitted.last_write = recorders[0].admitted.writer, math.inf  # However slow the machine is.
+    yield recorders, tasks[::2]
+    for task in tasks:
+        task.cancel()
+
+
+def one_job(key):
+    packer = Packer()
+    packer.add(Spec(key), Request("workq", []), None, b"{}")
+    return Submitted(Origin(ME, key, time.time()), 0, packer.bundle, 0)
+
+
+async def test_a_router_has_its_commands_written_by_the_last_writer_and_each_only_once(routers):
+    (writer, other), _ = routers
+    asked = [(other, "a"), (other, "b"), (writer, "b"), (other, "first")]
+    a, b, again, first = await asyncio.gather(*(router.store(one_job(key)) for router, key in asked))
+    assert (first.first, {a.first, b.first}, again.first, other.ledger.last_id) == (1, {2, 3}, b.first, 3)
+    assert other.admitted.last_write[0] == writer.admitted.writer
+
+
+async def test_a_router_writes_for_itself_when_the_last_writer_has_stopped(routers):
+    (_, other), (writing, _) = routers
+    writing.cancel()
+    assert (await other.store(one_job("a"))).first == 2
+    assert other.admitted.last_write[0] == other.admitted.writer

@@ -56,8 +56,9 @@ def _rights(credential: Credential) -> tuple[list[str], list[str]]:
         case "node":
             return [results, heartbeats], [orders, subjects.ROLL_CALL]
         case "router":
-            talks = [*to_users, planner, negotiator]
-            return [*start, *_writes(ADMITTED), *_reads(DECIDED), *talks], _requests(*verbs_of("router"))
+            talks = [*to_users, planner, negotiator, subjects.handover("*")]
+            listens = [*_requests(*verbs_of("router")), subjects.handover("*")]
+            return [*start, *_writes(ADMITTED), *_reads(DECIDED), *talks], listens
         case "planner":
             return [*start, *_writes(PLANNED), *_reads(ADMITTED, DECIDED), read_catalog, *to_askers], [planner]
         case "negotiator":

@@ -1,0 +1,46 @@
+"""Routers hand their commands to the one that wrote last, as one large batch costs far less than several that race.
+
+Nothing rests on it: the fence and the keys make it safe for any router to write any command at any time.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from batchbus import limits, subjects
+from batchbus.bus import Bus
+from batchbus.events import Command
+from batchbus.formats import FORMAT
+from batchbus.streams import Stream
+
+_LATELY_SECONDS = 0.5
+_PATIENCE_SECONDS = 0.5
+_COMMANDS: msgspec.msgpack.Decoder[list[Command]] = msgspec.msgpack.Decoder(list[Command])
+Take = Callable[[list[Command]], None]
+
+
+class Handover:
+    def __init__(self, bus: Bus, admitted: Stream[Command]) -> None:
+        self._bus = bus
+        self._admitted = admitted
+
+    async def listen(self, take: Take) -> None:
+        await self._bus.subscribe(_subject(self._admitted.writer), lambda message: take(_COMMANDS.decode(message.data)))
+
+    async def give(self, commands: list[Command], take_back: Take) -> bool:
+        """False if we should write them ourselves. `take_back` gets them once they ought to have been stored."""
+        writer, when = self._admitted.last_write
+        if writer == self._admitted.writer or time.time() - when > _LATELY_SECONDS:
+            return False
+        data = msgspec.msgpack.encode(commands)
+        if len(data) > limits.MIB or not await self._bus.publish(_subject(writer), data):
+            return False
+        asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, take_back, commands)
+        return True
+
+
+def _subject(writer: bytes) -> str:
+    """With the format, so that during an upgrade no router writes a command that it only partly understands."""
+    return subjects.handover(f"{FORMAT}-{writer.hex()}")
