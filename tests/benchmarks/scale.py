@@ -8,7 +8,7 @@ from tests.benchmarks import jobs
 from tests.benchmarks.figures import Row, seconds
 from tests.benchmarks.simulated import Users, admit_simulator, simulated_cluster
 
-SITE = '[[quotas]]\nname = "each"\nrunning = { ncpus = 1024 }'
+QUOTA = '[[quotas]]\nname = "each"\nrunning = {{ ncpus = {} }}'
 CORE = ("router", "planner", "negotiator", "aggregator")
 
 
@@ -26,7 +26,7 @@ def mixed(count, seed, **more):
 
 
 def whole_life(count=100_000):
-    with tempfile.TemporaryDirectory() as folder, simulated_cluster(folder, 1000, SITE) as cluster:
+    with tempfile.TemporaryDirectory() as folder, simulated_cluster(folder, 1000, QUOTA.format(1024)) as cluster:
         users = Users(cluster, 100)
         requests = users.requests(lambda user: mixed(count // 100, user))
         return count / seconds(lambda: (users.submit(requests), users.wait()))
@@ -37,8 +37,12 @@ def resident(cluster):
 
 
 def waiting(count, nodes):
-    """Gives the microseconds for each job to come in and be queued, the same to flow past them, and the memory."""
-    with tempfile.TemporaryDirectory() as folder, simulated_cluster(folder, nodes, SITE) as cluster:
+    """Gives the microseconds for each job to come in and be queued, the same to flow past them, and the memory.
+
+    Their quotas let them have half of the cpus.
+    """
+    site = QUOTA.format(nodes * 64 // 200)
+    with tempfile.TemporaryDirectory() as folder, simulated_cluster(folder, nodes, site) as cluster:
         users = Users(cluster, 100)
         requests, before = users.requests(lambda user: mixed(count // 100, user, name="long")), resident(cluster)
         taking = seconds(lambda: (users.submit(requests), users.settle()))
