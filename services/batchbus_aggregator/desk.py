@@ -46,6 +46,7 @@ class Desk:
 
     async def _jobs(self, caller: Caller, query: api.JobQuery) -> object:
         picture = await self._follower.current()
+        query.users = [caller.name] if query.mine else query.users
         return job_page(picture, query, JobViews(picture, caller.name, caller.manages(picture.state.catalog)))
 
     async def _nodes(self, caller: Caller, query: api.NodeQuery) -> object:

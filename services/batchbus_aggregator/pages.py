@@ -37,7 +37,7 @@ def job_page(picture: Picture, query: api.JobQuery, views: JobViews) -> dict[str
             and (query.users is None or job.origin.user in query.users)
             and (query.states is None or views.letter(job) in query.states)
         )
-        return views.view(job, query.full) if wanted else None
+        return views.view(job, query.full, query.size) if wanted else None
 
     return _page(
         picture, "jobs", ((cursor, shown(job)) for cursor, job in _jobs(picture, query, queue.name if queue else None))

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import islice
 from operator import attrgetter
+from typing import Any
 
 import msgspec
 
@@ -41,12 +42,14 @@ class JobViews:
         letter = "X" if expired else job.letter(self._picture.now)
         return "H" if letter == "Q" and not self._catalog.runs_jobs(job.request.queue) else letter
 
-    def view(self, job: Job, full: bool = False) -> api.JobView:
+    def view(self, job: Job, full: bool = False, size: bool = False) -> api.JobView:
         name, queue = job.name_on(self._catalog.name), job.request.queue
         view = api.JobView(name, job.spec.name, job.origin.user, queue, self.letter(job), self.comment(job))
         if outcome := job.outcome:
             view.cause, view.exit_status = outcome.cause, outcome.exit_status
         view.cput = self.cput(job)
+        if size:
+            view.size = self._size(job)
         if full:
             view.detail = self._detail(job, name)
         return view
@@ -122,6 +125,15 @@ class JobViews:
         shown = [f"({chunk})" for chunk in islice(chunks, _CHUNKS_IN_COMMENT + 1)]
         return "+".join(shown[:_CHUNKS_IN_COMMENT]) + "+..." * (len(shown) > _CHUNKS_IN_COMMENT)
 
+    def _size(self, job: Job) -> api.JobSize:
+        totals: Mapping[str, Any] = _totals(job)
+        limit = totals.get("cput", totals.get("walltime"))
+        size = api.JobSize(totals["nodect"], totals.get("ncpus", 0), totals.get("mem"), limit)
+        if job.run:
+            size.elapsed = int(self._walltime(job, job.run))
+            size.session = held.session if not job.outcome and (held := self._picture.held_by_node(job)) else 0
+        return size
+
     def _detail(self, job: Job, name: str) -> api.JobDetail:
         spec, origin = job.spec, job.origin
         depend: dict[str, list[str]] = {}
@@ -129,9 +141,7 @@ class JobViews:
             other = self._picture.job(dependency.job)
             shown = other.name_on(self._catalog.name) if other else format_id(dependency.job, self._catalog.name)
             depend.setdefault(dependency.kind, []).append(shown)
-        totals = job.request.totals
-        if job.run and job.run.walltime and "walltime" not in totals:
-            totals = totals | {"walltime": job.run.walltime}
+        totals = _totals(job)
         detail = api.JobDetail(
             host=origin.host,
             workdir=origin.workdir,
@@ -180,6 +190,13 @@ _AS_IN_SPEC = (
     *("group", "account", "project", "directory", "start_after", "requirements"),
 )
 _from_spec = attrgetter(*_AS_IN_SPEC)
+
+
+def _totals(job: Job) -> dict[str, Value]:
+    totals = job.request.totals
+    if job.run and job.run.walltime and "walltime" not in totals:
+        return totals | {"walltime": job.run.walltime}
+    return totals
 
 
 def ending(job: Job, outcome: Outcome) -> str:

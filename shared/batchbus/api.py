@@ -158,9 +158,11 @@ class JobQuery(Message):
     ids: Ids | None = None
     queue: Text | None = None
     users: list[str] | None = None
+    mine: bool = False  # In place of `users`.
     states: str | None = None
     finished: bool = False
     members: bool = False
+    size: bool = False
     full: bool = False
     after: Cursor | None = None
 
@@ -217,6 +219,17 @@ class JobDetail(Struct, omit_defaults=True):
     remarks: dict[str, str] = {}
 
 
+class JobSize(Struct, omit_defaults=True, gc=False):
+    """The figures of qstat -a, at a fraction of the cost of the detail."""
+
+    chunks: int
+    ncpus: int
+    mem: int | None = None
+    time_limit: int | None = None  # Its cput, or else its walltime.
+    elapsed: int | None = None
+    session: int = 0
+
+
 class JobView(Struct, omit_defaults=True, gc=False):
     id: str
     name: str
@@ -227,6 +240,7 @@ class JobView(Struct, omit_defaults=True, gc=False):
     cput: int | None = None
     cause: Cause | None = None
     exit_status: int | None = None
+    size: JobSize | None = None
     detail: JobDetail | None = None
 
 

@@ -252,6 +252,17 @@ def test_a_gate_with_a_users_credential_gives_that_user_the_commands_on_another_
     gate.terminate()
 
 
+def test_qdel_all_takes_the_jobs_of_the_credentials_user_and_not_of_the_local_one(cluster, tmp_path):
+    laptop, path = {"BATCHBUS_DIR": str(tmp_path)}, f"credentials/{issue(cluster, 'user', 'traveller').user}.json"
+    gate = cluster.serve("gate", BATCHBUS_CREDENTIAL=str(cluster.folder / path), **laptop)
+    until((tmp_path / "gate.sock").exists)
+    local, own = cluster.qsub("-h"), cluster.run("qsub", "-h", env=laptop).stdout.strip()
+    cluster.run("qdel", "all", env=laptop)
+    assert [cluster.job(job)["job_state"] for job in (local, own)] == ["H", "F"]
+    cluster.run("qdel", local)
+    gate.terminate()
+
+
 async def test_one_user_cannot_take_all_of_a_gates_connections_or_a_services_requests(lab, people):
     connections = [socket.socket(socket.AF_UNIX) for _ in range(limits.GATE_CONNECTIONS + 1)]
     with SocketAddress(str(lab.folder / "gate.sock")) as address:

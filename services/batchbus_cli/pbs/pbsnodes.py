@@ -9,7 +9,7 @@ import time
 from batchbus.columns import cut
 from batchbus.refusal import printable
 from batchbus_cli.gate import Gate, in_parts
-from batchbus_cli.pbs.attributes import flattened, json_text, kilobytes, long_text
+from batchbus_cli.pbs.attributes import flattened, json_texts, kilobytes, long_text
 from batchbus_cli.pbs.command import Command, Usage
 
 TYPE_CHECKING = False
@@ -52,7 +52,7 @@ def _run(command: Command) -> None:
             if "down" in node["state"] or "offline" in node["state"]:
                 print(f"{node['name']:20} {node['state']} {printable(node['comment'])}".rstrip())
     elif style == "json":
-        print(json_text(server, "nodes", {node["name"]: describe(node) for node in nodes}))
+        print(*json_texts("nodes", [(server, {node["name"]: describe(node) for node in nodes})]), sep="", end="")
     elif "S" in options and not style:
         _print_table(nodes, options)
     else:

@@ -48,9 +48,9 @@ def _show(command: Command) -> None:
         _show_table(command, options, operands)
 
 
-def _pages(command: Command, options: Json, operands: list[str], full: bool) -> Iterator[tuple[str, list[Json]]]:
+def _pages(command: Command, options: Json, operands: list[str], **wanted: bool) -> Iterator[tuple[str, list[Json]]]:
     """The server's name, with some of the jobs."""
-    query: Json = {"finished": "x" in options or "H" in options, "members": "t" in options, "full": full}
+    query: Json = {"finished": "x" in options or "H" in options, "members": "t" in options, **wanted}
     query["states"] = "".join(states for letter, states in _STATES.items() if letter in options) or None
     if "u" in options:
         query["users"] = [user.partition("@")[0] for user in options["u"].split(",")]
@@ -88,7 +88,7 @@ def _show_all() -> None:
 def _show_table(command: Command, options: Json, operands: list[str]) -> None:
     alternate, headed = bool(options.keys() & _ALTERNATE), False
     row = tables.alternate_row if alternate else tables.brief_row
-    for server, jobs in _pages(command, options, operands, full=alternate or "p" in options):
+    for server, jobs in _pages(command, options, operands, size=alternate, full=("n" if alternate else "p") in options):
         if jobs and not headed:
             sys.stdout.write(tables.alternate_head(server, options) if alternate else tables.brief_head(options))
             headed = True
@@ -101,16 +101,12 @@ def _long_jobs(command: Command, options: Json, operands: list[str]) -> Iterator
 
 
 def _show_long(options: Json, title: str, json_title: str, parts: Iterator[tuple[str, Json]]) -> None:
-    server = ""
-    everything: Json = {}
-    for server, items in parts:  # noqa: B007
-        if options["style"] == "json":
-            everything |= items
-            continue
+    if options["style"] == "json":
+        sys.stdout.writelines(attributes.json_texts(json_title, parts))
+        return
+    for _, items in parts:
         for name, item in items.items():
             sys.stdout.write(attributes.long_text(title, name, item, options["style"], options.get("D") or "|"))
-    if options["style"] == "json":
-        print(attributes.json_text(server, json_title, everything))
 
 
 def _show_server(command: Command, options: Json, operands: list[str]) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import csv
 import datetime
+import math
 import os
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +19,7 @@ from batchbus.refusal import Code, Refused, printable, quoted
 from batchbus.values import format_duration, parse_duration
 from batchbus_cli.gate import Gate
 from batchbus_cli.output import json_option, note, report, table
-from batchbus_cli.usage.pbs_log import log_lines
+from batchbus_cli.usage.pbs_log import Records, log_lines, records_of
 from batchbus_cli.usage.swf import trace_lines
 
 if TYPE_CHECKING:
@@ -117,20 +119,22 @@ def _write_logs(gate: Gate, found: Json, folder: Path | None) -> None:
     """A day at a time. A file is always of a whole day, or of today so far, so a later run never shortens it."""
     since, until, kept = max(found["since"], found["kept_since"]), found["until"], found["kept_since"]
     # The live ones first: one that ends meanwhile is then in both, and never in neither.
-    pages = gate.pages("jobs", {"full": True})
-    live = [job for page in pages for job in page["jobs"]]
-    live += [
-        job for page in gate.pages("jobs", {"full": True, "members": True, "states": "RE"}) for job in page["jobs"]
-    ]
+    queries = {"full": True}, {"full": True, "members": True, "states": "RE"}
+    jobs = (job for query in queries for page in gate.pages("jobs", query) for job in page["jobs"])
+    live: defaultdict[datetime.date, Records] = defaultdict(dict)
+    for key, text in records_of(jobs, 0, math.inf, found["server"]).items():
+        live[datetime.date.fromtimestamp(key[0])][key] = text
     day = datetime.datetime.combine(datetime.date.fromtimestamp(since), datetime.time())
     while (start := day.timestamp()) < until:
-        name, end = f"{day:%Y%m%d}", (day := day + datetime.timedelta(days=1)).timestamp()
+        name, records = f"{day:%Y%m%d}", live.pop(day.date(), {})
+        end = (day := day + datetime.timedelta(days=1)).timestamp()
         if folder is None:
             start, end = max(start, since), min(end, until)
-        lines = log_lines([*live, *_ended(gate, start, end)], start, end, found["server"])
+        records = {key: text for key, text in records.items() if start <= key[0] < end}
+        records |= records_of(_ended(gate, start, end), start, end, found["server"])
         if folder is None:
-            sys.stdout.writelines(lines)
-        elif lines and (start >= kept or not (folder / name).exists()):
+            sys.stdout.writelines(log_lines(records))
+        elif records and (start >= kept or not (folder / name).exists()):
             folder.mkdir(parents=True, exist_ok=True)
-            (fresh := folder / f".{name}.{os.getpid()}").write_text("".join(lines), "utf-8")
+            (fresh := folder / f".{name}.{os.getpid()}").write_text("".join(log_lines(records)), "utf-8")
             fresh.replace(folder / name)

@@ -19,19 +19,28 @@ if TYPE_CHECKING:
 # Readers split a record at semicolons and blanks, and know no quoting.
 _UNSAFE = re.compile(r"""[\s;"'\x00-\x1f\x7f-\x9f]""")
 _ORDER = "QSRDAE"
+# By what they sort by: the time, the id with its length first, the attempt, and the place of the kind in _ORDER.
+Records = dict[tuple[float, int, str, int, int], str]
 
 
-def log_lines(jobs: Iterable[Json], since: float, until: float, server: str) -> list[str]:
-    """Those of the period, in order. A job may be given twice, and then the later one counts."""
-    found = {}
-    for job in jobs:
-        for moment, kind, text in _records(job, server):
-            if since <= moment < until:
-                found[moment, job["id"], job["detail"]["attempts"] * (kind != "Q"), _ORDER.index(kind)] = (
-                    f"{kind};{job['id']};{text}"
-                )
-    keys = sorted(found, key=lambda key: (key[0], len(key[1]), key))
-    return [f"{time.strftime('%m/%d/%Y %H:%M:%S', time.localtime(key[0]))};{found[key]}\n" for key in keys]
+def records_of(jobs: Iterable[Json], since: float, until: float, server: str) -> Records:
+    """Those of the period. A job may be given twice, and then the later one counts."""
+    return {
+        (moment, len(job["id"]), job["id"], job["detail"]["attempts"] * (kind != "Q"), _ORDER.index(kind)): text
+        for job in jobs
+        for moment, kind, text in _records(job, server)
+        if since <= moment < until
+    }
+
+
+def log_lines(records: Records) -> Iterator[str]:
+    for key in sorted(records):
+        yield f"{_stamp(int(key[0]))};{_ORDER[key[-1]]};{key[2]};{records[key]}\n"
+
+
+@functools.lru_cache(1)
+def _stamp(moment: int) -> str:
+    return time.strftime("%m/%d/%Y %H:%M:%S", time.localtime(moment))
 
 
 def _records(job: Json, server: str) -> Iterator[tuple[float, str, str]]:
@@ -44,8 +53,9 @@ def _records(job: Json, server: str) -> Iterator[tuple[float, str, str]]:
     asked = {f"Resource_List.{name}": value for name, value in detail["resource_list"].items()}
     if "Resource_List.mem" in asked:
         asked["Resource_List.mem"] = kilobytes(detail["resources"]["mem"])
+    head, wishes = _text(fields), _text(asked)
     if not re.search(r"\[\d", job["id"]):
-        yield detail["submitted"], "Q", _text(fields | asked)
+        yield detail["submitted"], "Q", f"{head} {wishes}"
     if cause == "deleted":
         yield detail["modified"], "D", _text({"requestor": f"{job['comment'].rpartition(' by ')[2]}@{server}"})
     elif cause == "dependency":
@@ -53,9 +63,9 @@ def _records(job: Json, server: str) -> Iterator[tuple[float, str, str]]:
     # An array's members have the records of what it used.
     if not slots:
         return
-    fields |= {"start": int(detail["started"]), "exec_host": exec_host(slots), "exec_vnode": exec_vnode(slots)} | asked
+    place = _text({"start": int(detail["started"]), "exec_host": exec_host(slots), "exec_vnode": exec_vnode(slots)})
     cpus, walltime = detail["resources"].get("ncpus", 0), detail.get("walltime", 0)
-    yield detail["started"], "S", _text(fields | {"resource_assigned.ncpus": cpus})
+    yield detail["started"], "S", f"{head} {place} {wishes} resource_assigned.ncpus={cpus}"
     if cause:
         used = {
             "cpupercent": 100 * job["cput"] // walltime if walltime else 0,
@@ -64,10 +74,10 @@ def _records(job: Json, server: str) -> Iterator[tuple[float, str, str]]:
             "ncpus": cpus,
             "walltime": format_duration(walltime),
         }
-        fields |= {"session": 0, "end": int(detail["modified"])}
+        fields = {"session": 0, "end": int(detail["modified"])}
         fields |= {"Exit_status": job["exit_status"]} if "exit_status" in job else {}
         fields |= {f"resources_used.{name}": value for name, value in used.items()} | {"run_count": detail["attempts"]}
-        yield detail["modified"], "R" if cause == "stopped" else "E", _text(fields)
+        yield detail["modified"], "R" if cause == "stopped" else "E", f"{head} {place} {wishes} {_text(fields)}"
 
 
 def _failed_dependency(job: Json) -> str:
@@ -75,7 +85,8 @@ def _failed_dependency(job: Json) -> str:
 
 
 def _text(fields: Json) -> str:
-    return " ".join(f"{name}={_UNSAFE.sub('_', str(value))}" for name, value in fields.items())
+    words = [f"{name}={value}" for name, value in fields.items()]
+    return " ".join([_UNSAFE.sub("_", word) for word in words] if _UNSAFE.search("".join(words)) else words)
 
 
 @functools.cache
