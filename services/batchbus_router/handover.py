@@ -4,7 +4,6 @@ Nothing rests on it: the fence and the keys make it safe for any router to write
 """
 
 import asyncio
-import time
 from collections.abc import Callable
 
 import msgspec
@@ -15,7 +14,6 @@ from batchbus.events import Command
 from batchbus.formats import FORMAT
 from batchbus.streams import Stream
 
-_LATELY_SECONDS = 0.5
 _PATIENCE_SECONDS = 0.5
 _COMMANDS: msgspec.msgpack.Decoder[list[Command]] = msgspec.msgpack.Decoder(list[Command])
 Take = Callable[[list[Command]], None]
@@ -31,8 +29,7 @@ class Handover:
 
     async def give(self, commands: list[Command], take_back: Take) -> bool:
         """False if we should write them ourselves. `take_back` gets them once they ought to have been stored."""
-        writer, when = self._admitted.last_write
-        if writer == self._admitted.writer or time.time() - when > _LATELY_SECONDS:
+        if not (writer := self._admitted.rival()):
             return False
         data = msgspec.msgpack.encode(commands)
         if len(data) > limits.MIB or not await self._bus.publish(_subject(writer), data):

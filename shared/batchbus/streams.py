@@ -22,7 +22,8 @@ E = TypeVar("E")
 
 _BYTES_WORTH_PACKING = 500  # For each event.
 _WRITER_BYTES = 8
-_LONGEST_REST = 0.025
+_LONGEST_REST = 0.05
+_LATELY_SECONDS = 0.5
 _WRONG_SEQUENCE = (10071, 10164)
 # A replica that has just taken the lead may briefly report less than another has delivered.
 _SHORTFALL_SECONDS = 20
@@ -71,7 +72,7 @@ class Stream(Generic[E]):
         self.position = after
         self.on_commit: Callable[[float], None] = lambda seconds: None
         self.writer = secrets.token_bytes(_WRITER_BYTES)  # Our name in what we append.
-        self.last_write = self.writer, 0.0  # Whose batch was the last, and its time.
+        self._last_write = self.writer, 0.0  # Whose batch was the last, and its time.
         self._bus = bus
         self._on_batch = on_batch
         self._frames = msgspec.msgpack.Decoder(_Frame)
@@ -86,6 +87,11 @@ class Stream(Generic[E]):
         self._looks = 0
         self._last = 0
         self._short_since = 0.0
+
+    def rival(self) -> bytes | None:
+        """Another writer, if the last batch is theirs and was stored lately."""
+        writer, when = self._last_write
+        return writer if writer != self.writer and 0 <= time.time() - when < _LATELY_SECONDS else None
 
     async def follow(self) -> None:
         while True:
@@ -195,7 +201,7 @@ class Stream(Generic[E]):
         if len(self._parts) == frame.parts:
             parts, self._parts = self._parts, []
             batch = own or self._decoded(b"".join(part.data for part in parts), frame.compressed)
-            self.last_write = frame.batch[:_WRITER_BYTES], batch.time
+            self._last_write = frame.batch[:_WRITER_BYTES], min(batch.time, time.time())
             self._on_batch(batch)
         while self._waiters and self._waiters[0][0] <= self.position:
             if not (future := heapq.heappop(self._waiters)[2]).done():

@@ -12,15 +12,14 @@ from batchbus import Client, JobRequest
 
 async def main():
     async with Client("credential.json") as client:
-        left = iter(range(6000))
-
-        async def submitter():
+        async def submitter(left):
             for _ in left:
                 await client.submit(JobRequest(command=["/bin/true"], hold=True))
 
-        started = time.perf_counter()
-        await asyncio.gather(*(submitter() for _ in range(64)))
-        print(6000 / (time.perf_counter() - started))
+        for count in (1000, 6000):  # The first warms routers that have just started.
+            left, started = iter(range(count)), time.perf_counter()
+            await asyncio.gather(*(submitter(left) for _ in range(64)))
+        print(count / (time.perf_counter() - started))
 
 asyncio.run(main())
 """
@@ -41,6 +40,6 @@ def measure():
             deployment.await_replicas(SCALE if action == "start" else {})
             return float(deployment.run(PYTHON, "-c", SUBMITS, user="carol"))
 
-        one, three = map(median, zip(*((rate("stop"), rate("start")) for _ in range(3)), strict=True))
+        one, three = map(median, zip(*((rate("stop"), rate("start")) for _ in range(7)), strict=True))
     yield Row("single submits under Compose, 64 in flight, one router", one, "a second")
     yield Row("  three routers", three, "a second", three / one, "one")

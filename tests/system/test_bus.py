@@ -179,7 +179,7 @@ def test_the_examples_in_the_docs_submit_a_job_and_hear_that_it_finished(cluster
 
 
 @pytest_asyncio.fixture
-async def routers(bare):
+async def routers(bare, monkeypatch):
     """Two recorders, each with the task that commits for it. The first has just written."""
     await create_stream(bare, "ADMITTED")
     recorders = [Recorder(bare, Snapshot()) for _ in range(2)]
@@ -187,7 +187,7 @@ async def routers(bare):
     await recorders[1].admitted.catch_up()
     await recorders[0].store(one_job("first"))
     await recorders[1].admitted.reach(1)
-    recorders[1].admitted.last_write = recorders[0].admitted.writer, math.inf  # However slow the machine is.
+    monkeypatch.setattr("batchbus.streams._LATELY_SECONDS", math.inf)  # However slow the machine is.
     yield recorders, tasks[::2]
     for task in tasks:
         task.cancel()
@@ -204,11 +204,12 @@ async def test_a_router_has_its_commands_written_by_the_last_writer_and_each_onl
     asked = [(other, "a"), (other, "b"), (writer, "b"), (other, "first")]
     a, b, again, first = await asyncio.gather(*(router.store(one_job(key)) for router, key in asked))
     assert (first.first, {a.first, b.first}, again.first, other.ledger.last_id) == (1, {2, 3}, b.first, 3)
-    assert other.admitted.last_write[0] == writer.admitted.writer
+    assert other.admitted.rival() == writer.admitted.writer
 
 
 async def test_a_router_writes_for_itself_when_the_last_writer_has_stopped(routers):
     (_, other), (writing, _) = routers
+    assert other.admitted.rival()
     writing.cancel()
     assert (await other.store(one_job("a"))).first == 2
-    assert other.admitted.last_write[0] == other.admitted.writer
+    assert other.admitted.rival() is None
