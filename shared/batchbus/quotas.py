@@ -29,9 +29,9 @@ class Quotas:
 
     def accounts(self, job: Job) -> list[Account]:
         key = job.origin.user, job.spec.project, job.request.queue
-        if key not in self._charged:
-            self._charged[key] = self._match(*key)
-        return self._charged[key]
+        if (accounts := self._charged.get(key)) is None:
+            accounts = self._charged[key] = self._match(*key)
+        return accounts
 
     def charge(self, job: Job, sign: int) -> None:
         if self._quotas and job.run:

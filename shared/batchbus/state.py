@@ -27,7 +27,7 @@ from batchbus.steps import Steps
 class State:
     """`on_change` hears of every job that an event touched."""
 
-    def __init__(self, on_change: Callable[[Job], None] = lambda job: None) -> None:
+    def __init__(self) -> None:
         self.catalog = Catalog()
         self.quotas = Quotas(self.catalog)
         self.shares = Shares()
@@ -45,7 +45,7 @@ class State:
         self.dependencies = Dependencies(self.jobs)
         self.pool_used: Counter[str] = Counter()
         self.time = 0.0
-        self.on_change = on_change
+        self.on_change: Callable[[Job], None] = lambda job: None
         self._blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
         self._requests: WeakValueDictionary[bytes, Request] = WeakValueDictionary()
         self._folds: dict[type, Callable[[Any], None]] = {
