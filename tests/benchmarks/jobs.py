@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from pathlib import Path
 from statistics import median
 
 from tests.benchmarks.figures import Row, seconds
@@ -15,16 +16,27 @@ from tests.people import People
 JOBS = 8000
 RUNS = 3
 DISCARD = {"stdout": "/dev/null", "stderr": "/dev/null"}
+SCRIPT = "#!/bin/sh\ntrue\n"
 KINDS = {
     "commands": [{"command": ["/bin/true"]} | DISCARD] * JOBS,
     "with output": [{"command": ["/bin/true"]}] * JOBS,
     "array": [{"command": ["/bin/true"], "array": f"1-{JOBS}"} | DISCARD],
-    "scripts": [{"script": "#!/bin/sh\ntrue\n", "shell": "/bin/sh"} | DISCARD] * (JOBS // 4),
+    "scripts": [{"script": SCRIPT, "shell": "/bin/sh"} | DISCARD] * (JOBS // 4),
 }
 
 
 def baseline():
     return 3000 / seconds(lambda: subprocess.run("seq 3000 | xargs -P64 -n1 /bin/true", shell=True, check=True))
+
+
+def script_baseline():
+    """What a script costs with no scheduler: a login shell, which runs it."""
+    with tempfile.TemporaryDirectory() as folder:
+        (script := Path(folder, "job.sh")).write_text(SCRIPT)
+        script.chmod(0o700)
+        line = f"seq 1000 | xargs -P64 -n1 /bin/sh -lc 'exec {script}'"
+        environment = {"HOME": str(Path.home()), "PATH": os.defpath}
+        return 1000 / seconds(lambda: subprocess.run(line, shell=True, check=True, env=environment))
 
 
 def rate(jobs):

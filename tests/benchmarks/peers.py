@@ -67,7 +67,7 @@ def hyperqueue():
 
 
 def measure():
-    players = {"baseline": lambda: {"spawn": jobs.baseline()}, "batchbus": ours}
+    players = {"baseline": lambda: {"spawn": jobs.baseline(), "script": jobs.script_baseline()}, "batchbus": ours}
     if importlib.util.find_spec("hyperqueue"):
         players["HyperQueue"] = hyperqueue
     if os.getuid() == 0 and all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged"))):
@@ -75,6 +75,7 @@ def measure():
     runs = [{name: play() for name, play in players.items()} for _ in range(RUNS)]
     found = {name: {key: median(run[name][key] for run in runs) for key in runs[0][name]} for name in players}
     yield Row("spawn baseline: seq 3000 | xargs -P64 -n1 /bin/true", found["baseline"]["spawn"], "a second")
+    yield Row("  the same of a one-line script under a login shell", found["baseline"]["script"], "a second")
     for key, (what, unit, targets) in WORK.items():
         yield Row(what, own := found["batchbus"][key], unit)
         for name, target in targets.items():
