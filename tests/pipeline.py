@@ -21,6 +21,9 @@ from batchbus.steps import Steps
 from batchbus_agent.declaration import declare
 from batchbus_aggregator.archive import Archive
 from batchbus_aggregator.explaining import explain
+from batchbus_aggregator.lml.jobs import JobRows
+from batchbus_aggregator.lml.markup import document
+from batchbus_aggregator.lml.raw import snapshot
 from batchbus_aggregator.pages import job_page, reservation_page
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews
@@ -78,7 +81,7 @@ class Pipeline:
 
     def fail_over(self):
         restored = Snapshot(state_image=msgspec.msgpack.encode(StateImage.of(self.state))).state()
-        assert _contents(restored) == _contents(self.state)
+        assert _contents(restored) == _contents(self.state) == _contents(self.state.fork())
         self.negotiator = Negotiator(Decisions(restored), self.now)
         self.round()
 
@@ -173,6 +176,9 @@ class Pipeline:
         explanation, steps = explain(self.picture, str(job_id))
         deque(steps, 0)
         return explanation
+
+    def lml(self):
+        return "".join(document(snapshot(self.picture, JobRows()).sheets()))
 
     def totals(self, number):
         return self.job(number).detail.resources

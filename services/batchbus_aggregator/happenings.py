@@ -1,5 +1,7 @@
 """The less usual events of a job's life, in words, for its history."""
 
+from typing import assert_never
+
 from batchbus import events
 from batchbus.api import Happening
 from batchbus.jobs import Job, Run
@@ -36,4 +38,6 @@ def happenings_of(event: Notable, job: Job, time: float) -> list[Happening]:
             assert job.run
             again = Happening(time, "queued again" + f", as {event.why}" * bool(event.why))
             return [start_of(job.run), again] if event.ran else [again]
+        case _:
+            assert_never(event)
     return [Happening(time, text)]

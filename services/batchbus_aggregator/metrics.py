@@ -1,4 +1,4 @@
-"""The whole cluster's metrics, for Prometheus. Any replica gives the same ones."""
+"""The cluster's metrics, for Prometheus. Replicas agree, except that each counts ends and waits from its start."""
 
 import time
 from bisect import bisect_left

@@ -23,6 +23,7 @@ class Calendar:
     def copy(self) -> "Calendar":
         twin = Calendar()
         twin.live, twin.tracks = dict(self.live), {track: steps.copy() for track, steps in self.tracks.items()}
+        twin.ended, twin.last_id, twin.version = dict(self.ended), self.last_id, self.version
         return twin
 
     def covers(self, number: int, node: str, time: float) -> bool:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from typing import assert_never
 
 from msgspec import Struct
 
@@ -203,6 +204,8 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
             text = f"the job is stored, and waits for the {service}, which is down or behind"
         case Starting():
             text = "it fits now, and is about to start"
+        case _:
+            assert_never(reason)
     return f"{'Can Never Run' if never else 'Not Running'}: {text}"
 
 

@@ -82,15 +82,16 @@ class State:
     def fork(self) -> "State":
         """A copy of the live part, to try decisions on."""
         fork = State()
-        fork.catalog, fork.hold, fork.time = self.catalog, self.hold, self.time
+        fork.catalog, fork.hold, fork.time, fork.elected = self.catalog, self.hold, self.time, self.elected
         fork.pool_used, fork.shares = self.pool_used.copy(), copy.deepcopy(self.shares)
         fork.jobs = {number: job.copy() for number, job in self.jobs.items()}
         for number, index in self.running:
             job = fork.jobs[number]
             fork.running[number, index] = job.members.running[index] if job.members else job
-        for name, node in self.nodes.items():
-            jobs = {key: fork.running[key] for key in node.jobs}
-            fork.nodes[name] = msgspec.structs.replace(node, free=dict(node.free), jobs=jobs)
+        for ours, theirs in ((self.nodes, fork.nodes), (self.nodes.leaving, fork.nodes.leaving)):
+            for name, node in ours.items():
+                jobs = {key: fork.running[key] for key in node.jobs}
+                theirs[name] = msgspec.structs.replace(node, free=dict(node.free), jobs=jobs)
         fork.open_nodes = dict.fromkeys(fork.nodes[node.name] for node in self.open_nodes)
         fork.dependencies = self.dependencies.copy_for(fork.jobs)
         fork.calendar = self.calendar.copy()

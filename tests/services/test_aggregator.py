@@ -2,7 +2,6 @@ import msgspec
 import pytest
 
 from batchbus import JobRequest, limits
-from batchbus_aggregator.lml.raw import raw_lml
 from tests.pipeline import Pipeline
 
 
@@ -24,4 +23,4 @@ def test_another_user_sees_a_job_but_not_its_command_or_environment():
     site = Pipeline()
     site.submit([JobRequest(command=["login", "hunter2"], variables={"TOKEN": "hunter2"}, submit_arguments="hunter2")])
     assert "hunter2" in repr(site.page("alice", full=True))
-    assert "hunter2" not in repr(site.page("bob", full=True)) + raw_lml(site.picture)
+    assert "hunter2" not in repr(site.page("bob", full=True)) + site.lml()

@@ -9,7 +9,7 @@ from lxml import etree
 from batchbus.refusal import Refused, printable
 from batchbus_aggregator.lml.jobs import JobRows, member_number
 from batchbus_aggregator.lml.markup import document
-from batchbus_aggregator.lml.raw import raw_lml, snapshot
+from batchbus_aggregator.lml.raw import snapshot
 from batchbus_aggregator.lml.sheets import FOREIGN_JOBS, SYSTEM_TIME, Rows, pack, unpack
 from batchbus_cli.lml.drop import FILES, READY, write_folder
 from batchbus_cli.lml.filters import Filter
@@ -108,7 +108,7 @@ def odd_lines(text):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda site: raw_lml(site.picture),
+        lambda site: site.lml(),
         lambda site: views(sheets_of(site)),
         lambda site: views(sheets_of(Pipeline(nodes=()))),
         lambda site: views(sheets_of(site), REQUEST),
@@ -123,7 +123,7 @@ def test_lml_is_valid_against_its_schema(site, make):
 
 
 def test_lml_keeps_to_the_lines_that_llview_reads(site):
-    assert odd_lines(raw_lml(site.picture)) == odd_lines("".join(document(merged(site, ADAPTER)))) == []
+    assert odd_lines(site.lml()) == odd_lines("".join(document(merged(site, ADAPTER)))) == []
 
 
 @given(st.text(st.characters() | st.sampled_from('<>&"!-=\n\t %\0\ufffe\ud800'), min_size=1))
@@ -136,7 +136,7 @@ def test_any_text_stays_text(text):
 
 
 def test_lml_says_what_runs_where(site):
-    jobs = objects(raw_lml(site.picture), "job")
+    jobs = objects(site.lml(), "job")
     assert (jobs["2"]["name"], jobs["2"]["vnodelist"], jobs["2"]["totalcores"]) == (ODD_NAME, "(gpu1,8)(n2,4)", "12")
     assert {job["step"]: (job["state"], job["reason"]) for job in jobs.values()} == {
         "1": ("Failed", "None"),
@@ -155,23 +155,23 @@ def test_past_so_many_kinds_of_job_the_nodes_are_not_looked_at(monkeypatch):
     for user, cores in (("alice", 8), ("alice", 7), ("alice", 8), ("bob", 4)):
         site.qsub("-l", f"select=ncpus={cores}", user=user)
     site.qsub("-l", "select=ncpus=5", user="bob")
-    reasons = [job["reason"] for job in objects(raw_lml(site.picture), "job").values()]
+    reasons = [job["reason"] for job in objects(site.lml(), "job").values()]
     assert reasons == ["NodeDown", "Resources", "NodeDown", "Resources", "QOSResourceLimit"]
 
 
 def test_reservations_and_classes_are_listed(site):
-    reservation = objects(raw_lml(site.picture), "reservation")["R1"]
+    reservation = objects(site.lml(), "reservation")["R1"]
     assert [reservation[key] for key in ("resname", "state", "wall", "corecnt")] == ["a demo", "INACTIVE", "600", "6"]
-    assert list(objects(raw_lml(site.picture), "class")) == ["workq"]
+    assert list(objects(site.lml(), "class")) == ["workq"]
     site.end_all(list(site.state.running.values()))
     site.end(3, 3)
     site.advance(1001)
-    assert objects(raw_lml(site.picture), "node")[reservation["nodelist"].split(",")[0]]["state"] == "Reserved"
+    assert objects(site.lml(), "node")[reservation["nodelist"].split(",")[0]]["state"] == "Reserved"
 
 
 def test_a_large_array_waits_as_one_job_and_counts_as_many(site):
     site.qsub("-h", "-J", "1-5000", user="carol")
-    assert objects(raw_lml(site.picture), "job")["5"]["members"] == "5000"
+    assert objects(site.lml(), "job")["5"]["members"] == "5000"
     assert rows(views(sheets_of(site)), "users")[2] == ["carol", "0", "5000", "5000", "0", "5000"]
 
 
@@ -195,7 +195,7 @@ def test_what_is_kept_between_snapshots_never_shows(site):
         snapshot(site.picture, kept)
         change()
         assert snapshot(site.picture, kept) == snapshot(site.picture, JobRows())
-    assert "1" not in objects(raw_lml(site.picture), "job")
+    assert "1" not in objects(site.lml(), "job")
 
 
 def test_views_have_tables_and_totals(site):
@@ -287,7 +287,7 @@ def test_merging_keeps_jobs_and_nodes_apart(site):
 
 
 def test_a_cluster_can_be_merged_with_itself_twice(site, tmp_path):
-    (path := tmp_path / "ours.xml").write_text(raw_lml(site.picture))
+    (path := tmp_path / "ours.xml").write_text(site.lml())
     text = "".join(document(merged(site, [path, path])))
     assert [len(objects(text, kind)) for kind in ("job", "node", "reservation", "class")] == [18, 6, 3, 3]
     assert len(set(ids := tree(text).xpath("//object/@id"))) == len(ids)

@@ -9,15 +9,10 @@ from batchbus.limits import MIB
 from batchbus.nodes import Node
 from batchbus.reservations import Reservation
 from batchbus_aggregator.lml.jobs import JobRows, account_of, add_step, date
-from batchbus_aggregator.lml.markup import document
 from batchbus_aggregator.lml.sheets import SYSTEM_TIME, Rows, escaped
 from batchbus_aggregator.picture import Picture
 
 _NODE_KEYS = "node\tid\tncores\tstate\tphysmem\tmemU\tavailmem\tgpus\tfeatures"
-
-
-def raw_lml(picture: Picture) -> str:
-    return "".join(document(snapshot(picture, JobRows()).sheets()))
 
 
 def snapshot(picture: Picture, jobs: JobRows, accounts: bool = False) -> Rows:
