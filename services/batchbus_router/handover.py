@@ -1,6 +1,6 @@
 """Routers hand their commands to the one that wrote last, as one large batch costs far less than several that race.
 
-Nothing rests on it: the fence and the keys make it safe for any router to write any command at any time.
+The fence and the keys make it safe for either router to write such a command, at any time.
 """
 
 import asyncio

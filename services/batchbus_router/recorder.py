@@ -37,7 +37,8 @@ class Recorder:
         self._disk = Disk()
         self._queue: deque[Command] = deque()
         self._handover = Handover(bus, self.admitted)
-        self._must_write = False  # The queue holds what has been handed over once already.
+        # What has been handed over, by us or to us. Either router may store it, so neither may refuse it.
+        self._shared: set[Key] = set()
         self._work = asyncio.Event()
         # What is on its way to ADMITTED. Another router's command has no future, as nobody here waits for it.
         self._stored: dict[Key, asyncio.Future[Refused | None] | None] = {}
@@ -98,13 +99,17 @@ class Recorder:
             await self._work.wait()
             self._work.clear()
             while self._queue and (commands := self._next_batch()):
-                if not self._must_write and await self._handover.give(commands, self._take_back):
+                if all(map(self._may_hand_over, commands)) and await self._handover.give(commands, self._take_back):
                     continue
                 if not await self.admitted.append(Batch(time.time(), commands)):
                     self._queue.extendleft(reversed(commands))
                 else:
                     await self._let_gather(len(commands))
-            self._must_write = False
+
+    def _may_hand_over(self, command: Command) -> bool:
+        """Only once, and not if it falls under a cap, which only the writer can check."""
+        capped = isinstance(command, Submitted) and self.state.catalog.waiting_cap(command.origin.user)
+        return not capped and command.origin.request not in self._shared
 
     async def _let_gather(self, answered: int) -> None:
         """A crowd that has just been answered is likely to send again at once, and every batch costs every reader."""
@@ -117,15 +122,15 @@ class Recorder:
                         await self._work.wait()
 
     def _take_over(self, commands: list[Command]) -> None:
-        fresh = {c.origin.request: c for c in commands if c.origin.request not in self._stored}
-        fresh = {key: command for key, command in fresh.items() if key not in self.ledger}
-        self._stored |= dict.fromkeys(fresh)
-        self._take_back(list(fresh.values()))
+        for command in commands:
+            if command.origin.request not in self.ledger:
+                self._stored.setdefault(command.origin.request, None)
+        self._take_back(commands)
 
     def _take_back(self, commands: list[Command]) -> None:
         if pending := [command for command in commands if command.origin.request in self._stored]:
             self._queue += pending
-            self._must_write = True
+            self._shared.update(command.origin.request for command in pending)
             self._work.set()
 
     def _next_batch(self) -> list[Command]:
@@ -138,7 +143,7 @@ class Recorder:
                 continue  # Another router stored it, or it has come by two ways.
             taken.add(key)
             if isinstance(command, Submitted):
-                if refused := full or self._over_cap(command, adding):
+                if key not in self._shared and (refused := full or self._over_cap(command, adding)):
                     if stored := self._stored.pop(key):
                         stored.set_result(refused)
                     continue
@@ -170,7 +175,8 @@ class Recorder:
         lines = []
         for command in batch.events:
             self.ledger.admitted(command)
-            if stored := self._stored.pop(command.origin.request, None):
+            self._shared.discard(key := command.origin.request)
+            if stored := self._stored.pop(key, None):
                 stored.set_result(None)
                 if type(command) is Submitted:
                     lines.append(command.log_line("admitted", self.state.catalog.name))

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from batchbus import JobRequest, Refused, limits
 from batchbus.bucket import read_catalog
 from batchbus.bundle import Packer
-from batchbus.events import Submitted
+from batchbus.events import CatalogChanged, Submitted
 from batchbus.folder import SocketAddress
 from batchbus.formats import BrokenStore
 from batchbus.jetstream import create_stream
@@ -28,6 +28,7 @@ from batchbus.streams import Batch, Stream
 from batchbus.verbs import VERBS
 from batchbus_cli.launcher.server_binary import find_server
 from batchbus_router.recorder import Recorder
+from batchbus_router.site import compile_site
 from tests.cluster import ME, ROOT, connected, until
 
 
@@ -213,3 +214,26 @@ async def test_a_router_writes_for_itself_when_the_last_writer_has_stopped(route
     writing.cancel()
     assert (await other.store(one_job("a"))).first == 2
     assert other.admitted.rival() is None
+
+
+def cap_waiting_jobs(recorder, most):
+    site = compile_site(f'[[quotas]]\nname = "cap"\nwaiting = {most}')
+    recorder.state.apply(CatalogChanged(site, ME), 0)
+
+
+async def test_a_submit_under_a_cap_is_not_handed_over(routers):
+    (_, other), _ = routers
+    cap_waiting_jobs(other, 2)
+    assert (await other.store(one_job("a"))).first == 2 and other.admitted.rival() is None
+    with pytest.raises(Refused, match="2 waiting jobs"):
+        await other.store(one_job("b"))
+
+
+async def test_a_submit_that_the_other_router_may_yet_store_is_not_refused(routers):
+    (writer, other), (writing, _) = routers
+    writing.cancel()
+    storing = asyncio.create_task(other.store(one_job("a")))
+    writer._work.clear()
+    await writer._work.wait()
+    cap_waiting_jobs(other, 0)
+    assert (await storing).first == 2
