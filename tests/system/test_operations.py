@@ -86,8 +86,8 @@ def test_usage_is_a_table_json_or_csv_that_a_spreadsheet_takes_as_text(used):
     table = list(csv.DictReader(used.run("batchbus", "usage", "--csv", "--by", "Project").stdout.splitlines()))
     assert [row["project"] for row in table] == ["", "'=cmd|x"]
     assert used.run("batchbus", "usage", "--by", "queue").stdout.splitlines()[-1].split()[:3] == ["workq", "4", "1"]
-    old = used.run("batchbus", "usage", "--since", "2001-01-01", "--until", "2001-02-01 08:00")
-    assert len(old.stdout.splitlines()) == 2 and "history is kept only from" in old.stderr
+    old = used.run("batchbus", "usage", "--since", "2001-01-01", "--until", "9999-12-31 08:00")
+    assert len(old.stdout.splitlines()) == 4 and "history is kept only from" in old.stderr
 
 
 @pytest.mark.parametrize(
@@ -95,6 +95,8 @@ def test_usage_is_a_table_json_or_csv_that_a_spreadsheet_takes_as_text(used):
     [
         (["--since", "31/01/27"], "is not a time"),
         (["--since", "2999-01-01"], "is empty"),
+        (["--until", "40d"], "over before history begins"),
+        (["--since", "9999-01-01", "--until", "9999-12-31"], "is empty"),
         (["--by", "node"], "cannot total by"),
     ],
 )

@@ -57,10 +57,12 @@ def usage(
     if unknown := set(groups) - set(_GROUPS):
         raise click.UsageError(f"cannot total by {quoted(min(unknown))}; use {', '.join(_GROUPS)}")
     period = {name: _moment(f"--{name}", text) for name, text in (("since", since), ("until", until)) if text}
-    if period.get("since", 0) >= period.get("until", time.time()):
+    if period.get("since", 0) >= min(period.get("until", math.inf), time.time()):
         raise Refused(Code.BAD_TIME, "the period is empty: --since must be before --until, and in the past")
     gate = Gate()
     found = gate.ask("usage", period | {"by": groups})
+    if found["until"] <= found["kept_since"]:
+        raise Refused(Code.BAD_TIME, f"the period is over before history begins, at {_clock(found['kept_since'])}")
     if found["since"] < found["kept_since"]:
         note(f"history is kept only from {_clock(found['kept_since'])}")
     start, end = max(found["since"], found["kept_since"]), found["until"]
@@ -78,7 +80,7 @@ def _moment(option: str, text: str) -> float:
     try:
         if text.strip()[-1:].isalpha() and "-" not in text:
             return time.time() - parse_duration(text)
-        return max(datetime.datetime.fromisoformat(text.strip().upper()).timestamp(), 1)
+        return min(max(datetime.datetime.fromisoformat(text.strip().upper()).timestamp(), 1), time.time() + 1)
     except (ValueError, OverflowError, Refused):
         fix = "write it like 2027-01-31, '2027-01-31 08:00' or 7d"
         raise Refused(Code.BAD_TIME, f"{option}: {quoted(text)} is not a time", fix) from None
