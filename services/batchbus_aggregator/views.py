@@ -146,6 +146,7 @@ class JobViews:
             host=origin.host,
             workdir=origin.workdir,
             submitted=origin.time,
+            eligible=max(origin.time, spec.start_after, job.freed),
             modified=job.modified,
             resources=totals,
             resource_list=self._listed(totals),

@@ -12,7 +12,7 @@ from batchbus.api import JobRequest, Note, Preview, Submit
 from batchbus.bundle import Bundle, Packer
 from batchbus.directives import DEFAULT_PREFIX, Directives, clean_script, read_directives
 from batchbus.ids import format_id
-from batchbus.jobs import Blob, Job, Origin, Spec
+from batchbus.jobs import INDEX_MARK, Blob, Job, Origin, Spec, members_share_output
 from batchbus.options import LOCAL_FIELDS, parse_start_time
 from batchbus.reasons import in_words
 from batchbus.refusal import Code, Refused, quoted
@@ -168,6 +168,8 @@ class Admission:
             reason = never_runs(self._state, Job(0, self._origin, spec, routed.rounded, None, Blob(b""), 0))
             self._never[key] = routed, in_words(reason, routing.catalog) if reason else ""
         never = self._never[key][1]
+        if spec.array and (path := members_share_output(spec)):
+            notes.append(f"every member overwrites {quoted(path)}: put {INDEX_MARK} in its name")
         for dependency in spec.depend:
             if not self._state.dependencies.can_meet(dependency):
                 other = format_id(dependency.job, routing.catalog.name)
@@ -185,7 +187,7 @@ class Admission:
             limits.check("the command", len(text.encode()) + len(job.command), limits.COMMAND_BYTES)
             fields["command"] = tuple(job.command)
         if job.array is not None:
-            fields["array"] = parse_array(job.array, job.max_running)
+            fields["array"] = replace(parse_array(job.array, job.max_running), index_suffix=bool(job.index_suffix))
         elif job.max_running is not None:
             raise Refused(Code.BAD_OPTION, "max_run_subjobs is for arrays", "add -J").concerning("max_running")
         if job.directory:

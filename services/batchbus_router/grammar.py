@@ -147,6 +147,9 @@ def _node(part: str, resources: Resources) -> Piece:
 
 
 def _property(name: str, has_value: bool, resources: Resources) -> Resource:
+    if has_value and name not in resources:
+        fix = did_you_mean(name, [*_TORQUE_COUNTS, *resources]) or "use ppn, gpus, or one that the site file defines"
+        raise Refused(Code.UNKNOWN_RESOURCE, f"there is no resource {quoted(name)}", fix)
     resource = find(resources, name)
     if resource.scope != "chunk":
         raise Refused(Code.NOT_IN_CHUNK, f"{name} is for the whole job", "put a comma before it, not a colon")

@@ -78,6 +78,7 @@ class JobRequest(Options):
     command: list[str] | None = None
     hold: bool | None = None
     array: str | None = None
+    index_suffix: bool | None = None
     variables: dict[str, str] | None = None
     directory: Text | None = None
     directive_prefix: Annotated[str, Meta(max_length=64)] | None = None
@@ -186,6 +187,7 @@ class JobDetail(Struct, omit_defaults=True):
     host: str
     workdir: str
     submitted: float
+    eligible: float  # Since when no hold, dependency or start time has kept it.
     modified: float
     resources: dict[str, Value]
     resource_list: dict[str, str | int]

@@ -44,6 +44,7 @@ class _Row(Struct, array_like=True, gc=False):
     members: _Members | None
     run: Run | None
     outcome: Outcome | None
+    freed: float = 0.0
 
 
 class JobTable(Struct):
@@ -80,6 +81,7 @@ class JobTable(Struct):
                 _packed(job.members) if job.members else None,
                 job.run,
                 job.outcome,
+                job.freed,
             )
             for job in jobs
         ]
@@ -109,6 +111,7 @@ class JobTable(Struct):
                 _unpacked(row.members) if row.members else None,
                 row.run,
                 row.outcome,
+                row.freed,
             )
 
 

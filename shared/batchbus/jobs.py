@@ -56,6 +56,7 @@ class Dependency(Struct, frozen=True, array_like=True, gc=False):
 class ArraySpec(Struct, frozen=True, omit_defaults=True):
     ranges: list[tuple[int, int, int]]
     max_running: int = 0
+    index_suffix: bool = False  # As in Torque, each member's output files end in a dash and its index.
 
     def indices(self) -> Indices:
         return Indices(range(*part) for part in self.ranges)
@@ -171,6 +172,7 @@ class Job(Struct, eq=False, gc=False):
     members: Members | None = None
     run: Run | None = None
     outcome: Outcome | None = None
+    freed: float = 0.0  # When a hold or a dependency last let go of it.
 
     @property
     def key(self) -> JobKey:
@@ -183,6 +185,7 @@ class Job(Struct, eq=False, gc=False):
         """A new record for one of this array's members."""
         assert self.members
         job = Job(self.id, self.origin, self.spec, self.request, self.script, self.environment, self.modified, index)
+        job.freed = self.freed
         if index in self.members.requeued:
             job.attempts, job.rerun, job.mishaps = self.members.requeued[index]
         return job
@@ -216,13 +219,25 @@ def output_path(spec: Spec, workdir: str, job_id: str, letter: Literal["o", "e"]
         return path
     number, _, index = job_id.partition(".")[0].removesuffix("]").partition("[")
     index = index or (INDEX_MARK if spec.array else "")
+    suffix = f"-{index}" if spec.array and spec.array.index_suffix else ""
     if not path:
         folder = "" if letter in spec.keep and "d" not in spec.keep else spec.directory or workdir
-        return os.path.join(folder, f"{spec.name}.{letter}{number}" + (f".{index}" if index else ""))
+        return os.path.join(folder, f"{spec.name}.{letter}{number}" + (suffix or (f".{index}" if index else "")))
     if path.endswith("/"):
         path += f"{job_id}.{'OU' if letter == 'o' else 'ER'}"
+    elif not path.startswith("/dev/"):
+        path += suffix
     if "$" in path:
         known = {"JOBID": job_id, "JOBNAME": spec.name, "ARRAYID": index, "ARRAY_INDEX": index, "O_WORKDIR": workdir}
         names = "|".join(known)
         path = re.sub(rf"\$PBS_({names})|\$\{{PBS_({names})\}}", lambda match: known[match[1] or match[2]], path)
     return os.path.join(spec.directory or workdir, path.replace(INDEX_MARK, index) if index else path)
+
+
+def members_share_output(spec: Spec) -> str | None:
+    """A path that every member of an array would overwrite, if there is one."""
+    for letter in ("o", "e") if spec.array else ():
+        first, second = (output_path(spec, "", f"1[{index}]", letter) for index in (1, 2))
+        if first == second and not first.startswith("/dev/") and spec.join[1:] != letter:
+            return first
+    return None

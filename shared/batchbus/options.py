@@ -159,6 +159,8 @@ def fields_of(options: list[tuple[str, str]]) -> Fields:
             set_field(fields, field, read(text) if read else True)
         except Refused as refused:
             raise _bad(f"{option}: {refused.cause}", refused.fix) from None
+        if option == "-t":
+            fields["index_suffix"] = True
     return fields
 
 

@@ -266,6 +266,8 @@ class State:
             job.spec, job.request, run.version = event.spec, self.shared_request(event.request), run.version + 1
             self.occupy(job, run, 1)
         else:
+            if job.unmet:
+                job.freed = self.time
             self.dependencies.unlink(job)
             job.spec, job.request = event.spec, self.shared_request(event.request)
             self.dependencies.link(job)
@@ -273,6 +275,8 @@ class State:
 
     def _held(self, event: events.Held) -> None:
         job = self.jobs[event.job]
+        if job.holds and not (event.holds or job.run):
+            job.freed = self.time
         job.holds = event.holds
         self._touch(job)
 
@@ -400,4 +404,5 @@ class State:
 
     def _tell_dependents(self, number: int) -> None:
         for job in self.dependencies.affected_by(number) if number in self.dependencies.dependents else ():
+            job.freed = self.time
             self.on_change(job)

@@ -92,6 +92,7 @@ def test_a_routing_queue_picks_the_first_queue_that_takes_the_rounded_job(user, 
         ("-l ncpu=2", "did you mean ncpus?"),
         ("-l mem=60", "did you mean 60gb?"),
         ("-l select=1:ppn=4", "write ncpus=4"),
+        ("-l nodes=1:pnn=4", "use ppn"),
         ("-l nodes=1,ppn=4", "like nodes=2:ppn=4"),
         ("-l select=1:walltime=1:00:00", "put a comma before walltime"),
         ("-l select=2:mem=4gb:ncpus=4,mem=8gb", "select=2:ncpus=4:mem=8gb"),
@@ -151,6 +152,26 @@ def test_what_is_ignored_earns_a_note():
         "-c has",
     ]
     assert [note[: len(start)] for note, start in zip(site.notes, starts, strict=True)] == starts
+
+
+@pytest.mark.parametrize(
+    ("words", "path", "warns"),
+    [
+        ("-t 1-3", "/work/STDIN.o1-2", False),
+        ("-t 1-3 -o log", "/work/log-2", False),
+        ("-t 1-3 -o logs/", "/work/logs/1[2].server.OU", False),
+        ("-t 1-3 -o /dev/null", "/dev/null", False),
+        ("-J 1-3", "/work/STDIN.o1.2", False),
+        ("-J 1-3 -o log.^array_index^", "/work/log.2", False),
+        ("-J 1-3 -j oe -e unused", "/work/STDIN.o1.2", False),
+        ("-J 1-3 -o log", "/work/log", True),
+    ],
+)
+def test_each_member_has_its_own_output_or_its_owner_is_told(words, path, warns):
+    site = Pipeline('name = "server"')
+    site.qsub(*words.split())
+    assert site.job("1[2]").detail.stdout == path
+    assert any("overwrites" in note for note in site.notes) == warns
 
 
 def test_one_bad_job_refuses_its_whole_request():

@@ -131,3 +131,15 @@ def test_a_look_up_does_not_read_the_whole_history():
     assert len(history_page(site.picture, api.HistoryQuery(since=site.now, until=site.now + 1))["jobs"]) == 2
     assert len(events_after(site.picture, "bob", cursor_at(site.picture, site.now)).events) == 6
     assert len(steps) < 20
+
+
+def test_a_job_is_eligible_from_when_its_last_hold_or_dependency_let_go():
+    site = Pipeline()
+    submitted, first = site.now, site.qsub()
+    held, dependent = site.qsub("-h"), site.qsub("-W", f"depend=afterok:{first}")
+    site.advance(10)
+    site.control("release", held)
+    site.advance(10)
+    site.end(first)
+    site.fail_over()
+    assert [site.job(job).detail.eligible - submitted for job in (first, held, dependent)] == [0, 10, 20]

@@ -49,13 +49,14 @@ def _records(job: Json, server: str) -> Iterator[tuple[float, str, str]]:
     fields = {"user": job["owner"], "group": detail.get("group") or _group_of(job["owner"])}
     fields |= {"account": detail["account"]} if "account" in detail else {}
     fields |= {"project": detail.get("project", "_pbs_project_default"), "jobname": job["name"], "queue": job["queue"]}
-    fields |= {"ctime": submitted, "qtime": submitted, "etime": max(submitted, detail.get("start_after", 0))}
+    fields |= {"ctime": submitted, "qtime": submitted}
     asked = {f"Resource_List.{name}": value for name, value in detail["resource_list"].items()}
     if "Resource_List.mem" in asked:
         asked["Resource_List.mem"] = kilobytes(detail["resources"]["mem"])
     head, wishes = _text(fields), _text(asked)
     if not re.search(r"\[\d", job["id"]):
         yield detail["submitted"], "Q", f"{head} {wishes}"
+    head += f" etime={int(detail['eligible'])}"
     if cause == "deleted":
         yield detail["modified"], "D", _text({"requestor": f"{job['comment'].rpartition(' by ')[2]}@{server}"})
     elif cause == "dependency":
