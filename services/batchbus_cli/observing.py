@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 
 import click
 
@@ -49,21 +48,12 @@ def watch(after: str | None, as_json: bool) -> None:
     except ValueError:
         raise click.UsageError("a cursor is two numbers, like 17,3") from None
     gate = Gate()
-    cursor, lost = cursor or gate.ask("watch", {"timeout": 0})["next"], False
+    cursor = cursor or gate.ask("watch", {"timeout": 0})["next"]
     if sys.stderr.isatty():
         note("watching your jobs")
     while True:
-        try:
-            watched = gate.ask("watch", {"after": cursor})
-        except Refused as refused:
-            if refused.code != Code.UNAVAILABLE:
-                raise
-            if not lost:
-                note(f"{refused.cause}; still trying")
-            lost = True
-            time.sleep(0.5)
-            continue
-        cursor, lost = watched["next"], False
+        watched = gate.ask_through_outages("watch", {"after": cursor}, note)
+        cursor = watched["next"]
         for event in watched["events"]:
             words = clock(event["time"]), event["id"], event["name"], _STATES[event["state"]], event.get("comment", "")
             print(json.dumps(event) if as_json else printable("  ".join(words)).rstrip())

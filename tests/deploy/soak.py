@@ -14,10 +14,11 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from tests.deploy.checker import Limits, Record
-from tests.deploy.deployment import NODE_CPUS, PYTHON, USERS, Deployment, log_of, said
+from tests.deploy.deployment import NODE_CPUS, PYTHON, SERVERS, USERS, Deployment, log_of, said
 from tests.deploy.faults import crash, cut, kill, pause, split
 from tests.deploy.images import docker, why_not
 
@@ -28,8 +29,6 @@ SITE = 'name = "soak"\n[reservations]\nusers = ["alice"]\n' + "".join(
 )
 _MARKS = "/home/marks"
 _AT_WORK = {"negotiator": '"leading"', "planner": '"normalised"'}
-# How long after a NATS server is back the bus may still be settling.
-_SETTLING_SECONDS = 3
 
 
 @dataclass
@@ -143,13 +142,22 @@ def _target(deployment, service, chance):
     return chance.choice(deployment.containers(service))
 
 
+def _outages(deployment, strikes):
+    """Each lasts until the last election before the next, as a server that comes back forces some too."""
+    signs = ("new stream leader", "new metadata leader")
+    elections = [moment for name in deployment.containers(*SERVERS) for sign in signs for moment in said(name, sign)]
+    faults = [strike for strike in strikes if strike.service == "nats"]
+    for fault, following in zip_longest(faults, faults[1:]):
+        yield fault.began, max([fault.ended, *(t for t in elections if not following or t < following.began)])
+
+
 def _takeovers(deployment, strikes, service):
     """From each fault of a leader until another was at work, in seconds, by whether the bus was whole.
 
     A leader that came back before 5 s, and before another took over, says nothing either way.
     """
     times = {name: said(name, _AT_WORK[service]) for name in deployment.containers(service)}
-    outages = [(s.began, s.ended + _SETTLING_SECONDS) for s in strikes if s.service == "nats"]
+    outages = list(_outages(deployment, strikes))
     found = {"with the bus whole": [], "during a NATS fault": []}
     for strike in (strike for strike in strikes if strike.service == service):
         others = [t for name in times if name != strike.container for t in times[name] if t > strike.began]

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 from collections import Counter
+from subprocess import PIPE
 
 import psutil
 import pytest
@@ -184,3 +185,28 @@ def test_a_second_run_with_no_options_has_the_first_ones_site_and_nodes(own_clus
     (own_cluster.work / "go").touch()
     own_cluster.start(again=True)
     assert own_cluster.finished(job_id)["exec_host"] == "n1/0"
+
+
+async def test_waits_outlast_an_outage_that_other_requests_give_up_on(own_cluster):
+    cluster, impatient = own_cluster, {"BATCHBUS_TIMEOUT": "0.2"}
+    options = {"env": cluster.env | impatient, "cwd": cluster.work, "stdout": PIPE, "stderr": PIPE}
+    blocked = await asyncio.create_subprocess_exec(
+        "qsub", "-W", "block=true", "-d", ".", "--", "sh", "-c", WAITS, **options
+    )
+    try:
+        job_id = (await blocked.stdout.readline()).decode().strip()
+        until((cluster.work / "pid").exists)
+        async with cluster.client(timeout=0.2) as client:
+            waiting = asyncio.create_task(client.wait(job_id))
+            await asyncio.to_thread(cluster.stop)
+            assert (await blocked.stderr.readline()).endswith(b"; still trying\n")
+            with pytest.raises(Refused):
+                await client.job(job_id)
+            assert "no cluster answers" in cluster.run("batchbus", "wait", job_id, status=1, env=impatient).stderr
+            (cluster.work / "go").touch()
+            await asyncio.to_thread(cluster.start)
+            assert [job.exit_status for job in await waiting] == [5]
+        assert await blocked.wait() == 5
+    finally:
+        if blocked.returncode is None:
+            blocked.kill()
