@@ -98,7 +98,13 @@ class Pipeline:
         if holding is None:
             here = [job for job in self.state.running.values() if first_node(job) == name]
             holding = [Holding(attempt_of(job), job.run.version) for job in here]
-        self.round(reports=[(name, Report(incarnation, holding=holding, declared=declared))])
+        heartbeat = Report(incarnation, holding=holding, declared=declared, sent=self.now)
+        self.round(reports=[(name, heartbeat)])
+        for named in [
+            sent.incarnation for node, sent in self.orders if node == name and sent.incarnation != incarnation
+        ]:
+            self.round(reports=[(name, heartbeat := msgspec.structs.replace(heartbeat, replaces=named))])
+        return heartbeat
 
     def advance(self, seconds, silent=()):
         self.now += seconds

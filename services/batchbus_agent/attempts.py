@@ -52,6 +52,7 @@ class Attempts:
         self._active: dict[int, None] = {}  # Those whose first process may be alive.
         self._journal = journal
         self._position = journal.position  # Of the latest orders.
+        self._replaces, self._heartbeat_due = "", False
         self._cgroups = cgroups
         self._chores = Chores()
         self._tracker = Tracker(cgroups)
@@ -79,7 +80,11 @@ class Attempts:
 
     def obey(self, orders: Orders) -> None:
         journal, bundle = self._journal, orders.bundle
-        if orders.incarnation != journal.incarnation or orders.position < self._position:
+        if orders.incarnation != journal.incarnation:
+            self._heartbeat_due |= orders.incarnation != self._replaces
+            self._replaces = orders.incarnation
+            return
+        if orders.position < self._position:
             log.warning("late orders ignored", position=orders.position)
             return
         self._position = orders.position
@@ -153,12 +158,12 @@ class Attempts:
         logs.info_many(self._log)
         results, self._fresh, self._log = self._fresh, [], []
         # A job that a sick node turns away must not be sent straight back to it.
-        if self._health.changed or (results and self._health.failure):
+        if self._heartbeat_due or self._health.changed or (results and self._health.failure):
             return self.heartbeat()
         return Report(self._journal.incarnation, results) if results else None
 
     def heartbeat(self) -> Report:
-        now, self._health.changed = time.monotonic(), False
+        now, self._heartbeat_due, self._health.changed = time.monotonic(), False, False
         older = [mark for mark, running in self._running.items() if running.record.started < now - 1]
         for mark, own in self._tracker.processes(older).items():
             measure(self.live[mark], own, self._cgroups)
@@ -170,6 +175,7 @@ class Attempts:
             scripts=self._health.scripts,
             health=self._health.failure,
             cgroups=self._cgroups is not None,
+            replaces=self._replaces,
         )
 
     def _strays(self) -> set[int | None]:

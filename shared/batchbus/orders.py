@@ -1,4 +1,4 @@
-"""What the negotiator and a node's keeper tell each other. Every message is safe to lose or to repeat."""
+"""What the negotiator and a node's keeper tell each other. Every message is safe to lose, repeat or delay."""
 
 from typing import Annotated
 
@@ -75,3 +75,5 @@ class Report(Struct, frozen=True, omit_defaults=True):
     health: Remark | None = None  # Why its health check fails. None until that is known.
     cgroups: bool = False
     leaving: bool = False
+    replaces: Remark = ""  # The other incarnation that orders last named. To have seen those, this must be the later.
+    sent: Seconds = 0.0  # Of a heartbeat or a farewell, on the node's monotonic clock.

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
+from tests.cluster import until
 from tests.deploy.checker import Limits, Record
 from tests.deploy.deployment import NODE_CPUS, PYTHON, SERVERS, USERS, Deployment, log_of, said
 from tests.deploy.faults import crash, cut, kill, pause, split
@@ -76,8 +77,11 @@ def run(deployment, seed, count):
     deployment.give_credential("carol")
     with ExitStack() as stack:
         outputs = {user: stack.enter_context(tempfile.TemporaryFile("w+")) for user in USERS}
-        loads = [_start_load(deployment, user, seed, output) for user, output in outputs.items()]
+        loads = [_start_load(deployment, "alice", seed, outputs["alice"])]
         try:
+            # Once the others have filled the nodes, her reservation could start only after their walltime.
+            until(lambda: "R1" in deployment.run("pbs_rstat"))
+            loads += [_start_load(deployment, user, seed, outputs[user]) for user in USERS if user != "alice"]
             strikes = _strike(deployment, seed, count)
         finally:
             for load in loads:

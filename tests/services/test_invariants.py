@@ -25,7 +25,7 @@ def site_file(policy, user_cpus, site_jobs):
 class Cluster(RuleBasedStateMachine):
     @initialize(limits=SITES, seed=st.integers(0, 10**6))
     def start(self, limits, seed):
-        self.limits, self.boots = limits, 0
+        self.limits, self.heartbeats = limits, []
         self.site = Pipeline(site_file(*limits), NODES.values())
         self.seen = len(self.site.log)
         for offset in range(4):
@@ -68,8 +68,13 @@ class Cluster(RuleBasedStateMachine):
 
     @rule(name=st.sampled_from(sorted(NODES)))
     def reboot(self, name):
-        self.boots += 1
-        self.site.join(NODES[name], f"journal {self.boots}", holding=[])
+        self.heartbeats.append((name, self.site.join(NODES[name], f"journal {len(self.heartbeats)}", holding=[])))
+
+    @precondition(lambda self: self.heartbeats)
+    @rule(which=st.integers(0, 99))
+    def an_old_heartbeat_arrives(self, which):
+        self.site.round(reports=[self.heartbeats[which % len(self.heartbeats)]])
+        assert not [event for event in self.site.made if isinstance(event, events.Requeued | events.Ended)]
 
     @rule(limits=SITES)
     def change_site(self, limits):

@@ -2,7 +2,7 @@ import pytest
 
 from batchbus import JobRequest, Refused, events
 from batchbus.api import Options
-from batchbus.orders import Attempt, Holding
+from batchbus.orders import Attempt, Holding, Report
 from batchbus_router.alteration import admit_change
 from tests.cluster import EXAMPLE_SITE
 from tests.pipeline import Pipeline
@@ -241,6 +241,30 @@ def test_a_node_that_is_back_without_its_jobs_has_them_rerun_a_bounded_number_of
     for boot in range(3, 7):
         site.join(N1, f"journal boot{boot}", holding=[])
     assert (site.job(job).cause, site.job(job).detail.attempts) == ("lost", 5)
+
+
+@pytest.mark.parametrize("earlier", ["journal boot", "journal boot2", "journal unseen"])
+def test_a_heartbeat_from_before_a_reboot_that_arrives_after_it_requeues_nothing(earlier):
+    site = Pipeline()
+    site.join(N1, "journal boot2")
+    site.join(N1, "journal boot3")
+    job = site.qsub()
+    site.round(reports=[("n1", Report(earlier, declared={"ncpus": "8"}, replaces="journal boot", sent=site.now + 1))])
+    assert (site.made, launched(site), site.running) == ([], [], [job])
+
+
+def test_a_nodes_newest_word_counts_until_it_is_silent_or_reboots():
+    site = Pipeline()
+    node, large = site.state.nodes["n1"], site.join(N1)
+    site.now += 1
+    site.join("n1:ncpus=2")
+    site.round(reports=[("n1", large), ("n1", Report(large.incarnation, leaving=True, sent=large.sent))])
+    assert (node.up, node.capacity["ncpus"]) == (True, 2)
+    site.advance(60, silent=["n1"])
+    site.round(reports=[("n1", large)])
+    assert (node.up, node.capacity["ncpus"]) == (True, 8)
+    site.round(reports=[("n1", Report("journal boot2", declared={"ncpus": "4"}, replaces=large.incarnation, sent=1))])
+    assert node.capacity["ncpus"] == 4
 
 
 def test_a_second_machine_with_a_live_nodes_name_is_ignored():

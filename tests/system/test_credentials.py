@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import msgspec
 import pytest
 
-from batchbus import Client, Refused, limits, subjects
+from batchbus import Client, Refused, api, limits, subjects
 from batchbus.credential import Credential
 from batchbus.folder import SocketAddress
 from tests.cluster import ME, Cluster, until
@@ -273,7 +273,8 @@ async def test_one_user_cannot_take_all_of_a_gates_connections_or_a_services_req
     for connection in connections:
         connection.close()
     async with Client(lab.folder / "credentials/user-root.json", timeout=0) as client:
-        waits = [asyncio.create_task(client.wait(job_id)) for _ in range(limits.OPEN_REQUESTS + 1)]
+        wait = "wait", api.Wait(ids=[job_id]), api.Waited
+        waits = [asyncio.create_task(client.request(*wait)) for _ in range(limits.OPEN_REQUESTS + 1)]
         done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         assert "requests open" in str(done.pop().exception())
         people.alice.run(lab, "qstat", job_id)
