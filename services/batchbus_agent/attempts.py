@@ -84,12 +84,19 @@ class Attempts:
             self._heartbeat_due |= orders.incarnation != self._replaces
             self._replaces = orders.incarnation
             return
+        if orders.store != journal.store:
+            if journal.store:
+                self._move(orders.store, orders.keep)
+                return
+            journal.join(orders.store, [])
         if orders.position < self._position:
             log.warning("late orders ignored", position=orders.position)
             return
         self._position = orders.position
         self._health.follow(orders.scripts)
-        if done := [attempt for attempt in orders.forget if (r := journal.records.get(attempt)) and r.outcome]:
+        done = [attempt for attempt in orders.forget if (r := journal.records.get(attempt)) and r.outcome]
+        # After a launch too, or the next keeper would obey a deposed negotiator that does not know the job.
+        if done or orders.launches:
             journal.forget(done, orders.position)
         ready = []
         try:
@@ -176,7 +183,24 @@ class Attempts:
             health=self._health.failure,
             cgroups=self._cgroups is not None,
             replaces=self._replaces,
+            store=self._journal.store,
         )
+
+    def _move(self, store: str, keep: list[tuple[Attempt, Terms]] | None) -> None:
+        """To a restored store, which will give out again the numbers of attempts that it does not know."""
+        if keep is None:
+            return
+        known, records = dict(keep), self._journal.records
+        strange = [record for record in records.values() if record.attempt not in known]
+        if alive := [record for record in strange if not record.outcome]:
+            self._follow([(r.attempt, replace(r.terms, version=r.terms.version + 1, stop=True)) for r in alive])
+            return
+        for attempt in known.keys() & records.keys():
+            # Its versions went further than the store remembers. From 0, whatever the store has is sent again.
+            records[attempt].terms = replace(known[attempt], version=0)
+        self._journal.join(store, [record.attempt for record in strange])
+        self._position, self._fresh, self._heartbeat_due = 0, [], True
+        log.warning("joined a new or restored store", store=store)
 
     def _strays(self) -> set[int | None]:
         return self._tracker.strays(self._chores.running, self._active)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchbus.formats import FORMAT, check_format
 from batchbus.jobs import Outcome
@@ -57,6 +58,8 @@ class _Head(Struct, tag=True):
     journal: str
     boot: str
     format: int = FORMAT
+    store: str = ""
+    moves: int = 0  # How often it has left one store for another.
 
 
 class _Forget(Struct, tag=True):
@@ -78,16 +81,25 @@ def this_boot() -> str:
 class Journal:
     def __init__(self, spool: str, boot: str) -> None:
         self.records: dict[Attempt, Record] = {}
-        self.position = 0  # Of the latest orders that let a result be forgotten.
+        self.position = 0  # Of the latest orders that had a launch, or let a result be forgotten.
         self.swept_away: list[Record] = []  # By a reboot.
         self._path = Path(spool, "journal")
         self._descriptor = -1
         head = self._load() or _Head(secrets.token_hex(8), boot)
         if head.boot != boot:
             self.swept_away = [self.records.pop(r.attempt) for r in list(self.records.values()) if not r.outcome]
-        self._head = _Head(head.journal, boot)
-        self.incarnation = f"{head.journal} {boot}"
+        self._begin(replace(head, boot=boot, format=FORMAT))
+
+    def join(self, store: str, forget: list[Attempt]) -> None:
+        """A move from another store makes a new incarnation, which voids that store's orders."""
+        self._forget(forget, self.position)
+        self.position = 0
+        self._begin(replace(self._head, store=store, moves=self._head.moves + bool(self.store)))
+
+    def _begin(self, head: _Head) -> None:
+        self._head = head
         self._rewrite()
+        self.store, self.incarnation = head.store, f"{head.journal} {head.boot}" + f" {head.moves}" * bool(head.moves)
 
     def note(self, record: Record) -> None:
         self._append(record)

@@ -41,7 +41,7 @@ class Recorder:
         self._shared: set[Key] = set()
         self._work = asyncio.Event()
         # What is on its way to ADMITTED. Another router's command has no future, as nobody here waits for it.
-        self._stored: dict[Key, asyncio.Future[Refused | None] | None] = {}
+        self._stored: dict[Key, asyncio.Future[Receipt | Refused] | None] = {}
         self._judged: dict[Key, asyncio.Event] = {}
         self._applied = at.admitted  # How much of ADMITTED the state reflects.
         self._progress = asyncio.Event()
@@ -64,14 +64,16 @@ class Recorder:
     async def store(self, command: Command) -> Receipt:
         """Returns once the command, or an earlier one with its key, is on disk."""
         key = command.origin.request
-        while not (receipt := self.ledger.find(command.origin)):
-            if key not in self._stored:
-                self._queue.append(command)
-                self._work.set()
-            stored = self._stored[key] = self._stored.get(key) or asyncio.get_running_loop().create_future()
-            if refused := await stored:
-                raise refused
-        return receipt
+        if receipt := self.ledger.find(command.origin):
+            return receipt
+        if key not in self._stored:
+            self._queue.append(command)
+            self._work.set()
+        stored = self._stored[key] = self._stored.get(key) or asyncio.get_running_loop().create_future()
+        # Not from the ledger: a router that catches up after a long pause has let it expire by now.
+        if isinstance(answer := await stored, Refused):
+            raise answer
+        return answer.matching(command.origin)
 
     async def judge(self, command: Command) -> Verdict:
         return await self.verdict(command.origin, await self.store(command))
@@ -174,10 +176,10 @@ class Recorder:
     def _on_admitted(self, batch: Batch[Command]) -> None:
         lines = []
         for command in batch.events:
-            self.ledger.admitted(command)
+            receipt = self.ledger.admitted(command)
             self._shared.discard(key := command.origin.request)
             if stored := self._stored.pop(key, None):
-                stored.set_result(None)
+                stored.set_result(receipt)
                 if type(command) is Submitted:
                     lines.append(command.log_line("admitted", self.state.catalog.name))
         logs.info_many(lines)

@@ -1,8 +1,9 @@
 """What the streams hold: commands on ADMITTED and PLANNED, and decisions on DECIDED."""
 
+import secrets
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from batchbus.api import Problem
 from batchbus.bundle import Bundle
@@ -104,6 +105,12 @@ class Repair(Event):
 
 
 Command = Submitted | Alter | Control | MarkNodes | ApplySite | Reserve | Unreserve | Repair
+
+
+class Founded(Event):
+    """The store is new, or restored. Its own name keeps its ids and positions apart from those that nodes remember."""
+
+    store: str = field(default_factory=lambda: secrets.token_hex(8))
 
 
 class Elected(Event):
@@ -221,6 +228,7 @@ class Dropped(Event):
 NodeChange = NodeUp | NodeDown | NodeMarked | NodeRemoved
 Decision = (
     Submitted
+    | Founded
     | Elected
     | Verdict
     | Booked

@@ -23,6 +23,11 @@ class Receipt(Struct, array_like=True, gc=False):
     arrays: tuple[int, ...] = ()
     verdict: Verdict | None = None
 
+    def matching(self, origin: Origin) -> "Receipt":
+        if self.digest != origin.digest:
+            raise Refused(Code.KEY_REUSED, "this key was used for another request", "give each request its own")
+        return self
+
 
 def jobs_in(command: Submitted) -> int:
     """With each member of an array counted."""
@@ -47,11 +52,9 @@ class Ledger:
 
     def find(self, origin: Origin) -> Receipt | None:
         receipt = self._receipts.get(origin.request)
-        if receipt and receipt.digest != origin.digest:
-            raise Refused(Code.KEY_REUSED, "this key was used for another request", "give each request its own")
-        return receipt
+        return receipt.matching(origin) if receipt else None
 
-    def admitted(self, command: Command) -> None:
+    def admitted(self, command: Command) -> Receipt:
         origin = command.origin
         receipt = self._receipt(origin)
         if isinstance(command, Submitted):
@@ -61,6 +64,7 @@ class Ledger:
             self.last_id = command.first + len(entries) - 1
             self._undecided.append((self.last_id, origin.user, size := jobs_in(command)))
             self.undecided[origin.user] += size
+        return receipt
 
     def reached(self, last_decided: int) -> None:
         while self._undecided and self._undecided[0][0] <= last_decided:

@@ -41,7 +41,7 @@ class Launch(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Orders(Struct, frozen=True):
-    """A keeper ignores orders for another incarnation, and those older than any that it has had."""
+    """A keeper ignores orders for another incarnation or store, and those older than any that it has had."""
 
     incarnation: str
     position: int  # In DECIDED.
@@ -52,6 +52,9 @@ class Orders(Struct, frozen=True):
     bundle: Bundle = field(default_factory=Bundle)  # An entry for each launch.
     terms: list[tuple[Attempt, Terms]] = []
     forget: list[Attempt] = []
+    store: str = ""
+    # To a keeper that serves another store: it is to end and forget all attempts but these, and then join ours.
+    keep: list[tuple[Attempt, Terms]] | None = None
 
 
 class Holding(Struct, frozen=True, array_like=True, gc=False):
@@ -77,3 +80,4 @@ class Report(Struct, frozen=True, omit_defaults=True):
     leaving: bool = False
     replaces: Remark = ""  # The other incarnation that orders last named. To have seen those, this must be the later.
     sent: Seconds = 0.0  # Of a heartbeat or a farewell, on the node's monotonic clock.
+    store: Remark = ""  # The one that it serves, in a heartbeat. Empty until its first orders.

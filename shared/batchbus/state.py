@@ -37,6 +37,7 @@ class State:
         self.hold: BackfillHold | None = None
         self.calendar = Calendar()
         self.reserved_jobs: dict[int, dict[Job, None]] = {}  # Those that run in each reservation.
+        self.store = ""
         self.elected = 0.0
         self._usable: list[Node] | None = None
         self._usable_capacity: Counter[str] | None = None
@@ -50,6 +51,7 @@ class State:
         self._requests: WeakValueDictionary[bytes, Request] = WeakValueDictionary()
         self._folds: dict[type, Callable[[Any], None]] = {
             events.Submitted: self._submitted,
+            events.Founded: self._founded,
             events.Elected: self._elected,
             events.Verdict: self._verdict,
             events.Booked: self._calendar_changed,
@@ -83,7 +85,7 @@ class State:
         """A copy of the live part, to try decisions on."""
         fork = State()
         fork.catalog, fork.hold, fork.time, fork.elected = self.catalog, self.hold, self.time, self.elected
-        fork.pool_used, fork.shares = self.pool_used.copy(), copy.deepcopy(self.shares)
+        fork.store, fork.pool_used, fork.shares = self.store, self.pool_used.copy(), copy.deepcopy(self.shares)
         fork.jobs = {number: job.copy() for number, job in self.jobs.items()}
         for number, index in self.running:
             job = fork.jobs[number]
@@ -180,6 +182,9 @@ class State:
             if job.spec.depend:
                 self.dependencies.link(job)
             self.on_change(job)
+
+    def _founded(self, event: events.Founded) -> None:
+        self.store = event.store
 
     def _elected(self, event: events.Elected) -> None:
         for node in self.nodes.values():

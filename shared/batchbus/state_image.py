@@ -36,6 +36,7 @@ class StateImage(Struct):
     tracks: list[tuple[Track, list[float], dict[str, list[int]]]]
     last_reservation: int
     plan_version: int
+    store: str = ""
 
     @classmethod
     def of(cls, state: State) -> "StateImage":
@@ -56,6 +57,7 @@ class StateImage(Struct):
             [(track, steps.times, steps.loads) for track, steps in calendar.tracks.items()],
             calendar.last_id,
             calendar.version,
+            state.store,
         )
 
     def state(self) -> State:
@@ -82,7 +84,7 @@ class StateImage(Struct):
         state.open_nodes = dict.fromkeys(state.nodes[name] for name in self.open_nodes)
         state.shares.users.clear()
         state.shares.users.update(self.tallies)
-        state.elected, state.hold = self.elected, self.hold
+        state.store, state.elected, state.hold = self.store, self.elected, self.hold
         self._fill_calendar(state)
         return state
 

@@ -46,6 +46,10 @@ def orders_for(incarnation, marks, user=ME):
     return replace(site.orders[0][1], incarnation=incarnation)
 
 
+def forgetting(orders, position):
+    return Orders(orders.incarnation, position, "test", forget=[orders.launches[0].attempt], store=orders.store)
+
+
 def results(attempts):
     until(lambda: attempts.reap() or not attempts.live)
     return [outcome for _, outcome in attempts.heartbeat().results]
@@ -61,10 +65,36 @@ def test_a_repeated_order_runs_once_even_across_a_restart_and_after_its_result_i
     attempts, _ = keeper(tmp_path)
     attempts.obey(orders)
     assert len(results(attempts)) == 1
-    attempts.obey(Orders(incarnation, orders.position + 1, "test", forget=[orders.launches[0].attempt]))
+    attempts.obey(forgetting(orders, orders.position + 1))
     attempts, _ = keeper(tmp_path)
     attempts.obey(orders)
     assert (results(attempts), marks.read_text()) == ([], "ran\n")
+
+
+@in_a_process_of_its_own
+def test_a_deposed_negotiator_cannot_make_the_next_keeper_forget_a_result(tmp_path, marks):
+    attempts, incarnation = keeper(tmp_path)
+    attempts.obey(orders := orders_for(incarnation, marks))
+    results(attempts)
+    attempts, _ = keeper(tmp_path)
+    attempts.obey(forgetting(orders, orders.position - 1))
+    attempts.obey(orders)
+    assert (len(results(attempts)), marks.read_text()) == (1, "ran\n")
+
+
+@in_a_process_of_its_own
+def test_a_keeper_leaves_its_store_only_when_told_what_to_keep_and_then_ignores_the_old_one(tmp_path, marks):
+    attempts, incarnation = keeper(tmp_path)
+    attempts.obey(old := orders_for(incarnation, marks))
+    attempts.obey(new := orders_for(incarnation, marks))
+    assert (len(results(attempts)), attempts.heartbeat().store) == (1, old.store)
+    attempts.obey(Orders(incarnation, 0, "test", store=new.store, keep=[]))
+    attempts, moved = keeper(tmp_path)
+    attempts.obey(old)
+    attempts.obey(Orders(incarnation, 0, "test", store=old.store, keep=[]))
+    assert (results(attempts), attempts.heartbeat().store) == ([], new.store)
+    attempts.obey(replace(new, incarnation=moved, position=1))
+    assert (len(results(attempts)), marks.read_text()) == (1, "ran\n" * 2)
 
 
 @in_a_process_of_its_own

@@ -328,6 +328,18 @@ def test_reruns_that_were_asked_for_do_not_use_up_those_for_reboots():
     assert (site.job(number).state, site.job(number).detail.attempts) == ("R", 8)
 
 
+def test_a_node_with_jobs_cannot_be_removed_until_a_new_negotiator_has_given_it_time_to_answer():
+    site = Pipeline()
+    job = site.qsub()
+    site.now += 100
+    site.fail_over()
+    with pytest.raises(Refused, match="try again in 15 s"):
+        site.round([events.MarkNodes(site.origin("root"), ["n1"], remove=True)])
+    site.advance(15, silent=["n1"])
+    site.round([events.MarkNodes(site.origin("root"), ["n1"], remove=True)])
+    assert site.job(job).state == "Q"
+
+
 def test_a_job_that_holds_a_removed_node_is_run_again_and_the_node_can_come_back():
     site = Pipeline(nodes=["n1:ncpus=2", "n2:ncpus=2"])
     number = site.qsub("-l", "select=2:ncpus=2")

@@ -216,6 +216,16 @@ async def test_a_router_writes_for_itself_when_the_last_writer_has_stopped(route
     assert other.admitted.rival() is None
 
 
+async def test_a_router_that_catches_up_after_the_retry_window_does_not_store_a_request_again(routers):
+    (writer, paused), (_, committing) = routers
+    committing.cancel()
+    storing = asyncio.create_task(paused.store(one_job("a")))
+    await asyncio.sleep(0)
+    later = replace(job := one_job("b"), first=3, origin=replace(job.origin, time=time.time() + 86400))
+    assert await writer.admitted.append(Batch(time.time(), [replace(one_job("a"), first=2), later]))
+    assert (await asyncio.wait_for(storing, 10)).first == 2
+
+
 def cap_waiting_jobs(recorder, most):
     site = compile_site(f'[[quotas]]\nname = "cap"\nwaiting = {most}')
     recorder.state.apply(CatalogChanged(site, ME), 0)

@@ -10,6 +10,7 @@ import zlib
 from contextlib import suppress
 
 import msgspec
+import psutil
 import pytest
 
 from batchbus import JobRequest, subjects
@@ -220,6 +221,43 @@ def test_a_backup_of_a_running_cluster_comes_up_elsewhere(tmp_path, trimmed):
         assert all(after[0][name] == job for name, job in before[0].items() if job["job_state"] in "FXH")
         assert copy.job(array)["Variable_List"]["KEPT"] == "yes"
         copy.run("qsub", "-W", "block=true", "--", "true")
+
+
+def test_a_restore_onto_the_same_nodes_keeps_the_jobs_that_it_knows_and_confuses_no_others(own_cluster, tmp_path):
+    cluster = own_cluster
+
+    def lasting(name):
+        job_id = cluster.shell(f"echo $$ >> {name}; until [ -e go-{name} ]; do sleep 0.02; done; exit 5")
+        until(lambda: pids(name))
+        return job_id
+
+    def pids(name):
+        return list(map(int, path.read_text().split())) if (path := cluster.work / name).exists() else []
+
+    goes_on, altered, ends_unseen, ends_seen = map(lasting, ("on", "altered", "unseen", "seen"))
+    cluster.run("batchbus", "backup", file := tmp_path / "copy.backup")
+    (cluster.work / "go-seen").touch()
+    cluster.finished(ends_seen)
+    for walltime in ("1:00:00", "50:00", "40:00"):
+        cluster.run("qalter", "-l", f"walltime={walltime}", altered)
+    forgotten = [lasting("stranger"), lasting("result")]
+    cluster.stop()
+    for name in ("unseen", "result"):
+        (cluster.work / f"go-{name}").touch()
+        until(lambda name=name: not psutil.pid_exists(pids(name)[0]))
+    shutil.rmtree(cluster.folder / "store")
+    cluster.run("batchbus", "restore", "--hold", file)
+    cluster.start()
+
+    assert [cluster.shell(f"exit {status}") for status in (6, 7)] == forgotten
+    assert [cluster.finished(job)["Exit_status"] for job in (*forgotten, ends_unseen)] == [6, 7, 5]
+    assert not psutil.pid_exists(pids("stranger")[0])
+    assert [cluster.job(job)["job_state"] for job in (goes_on, ends_seen)] == ["R", "H"]
+    assert "no longer had it after the restore" in cluster.run("batchbus", "explain", ends_seen).stdout
+    cluster.run("qdel", altered)
+    (cluster.work / "go-on").touch()
+    assert [cluster.finished(job)["Exit_status"] for job in (goes_on, altered)] == [5, 271]
+    assert [len(pids(name)) for name in ("on", "altered", "unseen", "seen")] == [1] * 4
 
 
 def test_a_backup_under_load_has_every_job_that_was_acknowledged_before_it(tmp_path):

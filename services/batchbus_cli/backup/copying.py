@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from batchbus import bucket, limits
 from batchbus.bus import Bus, Message
-from batchbus.events import Decision, Held
+from batchbus.events import Decision, Founded, Held
 from batchbus.formats import FORMAT, BrokenStore, check_head
 from batchbus.jetstream import call, create_stream, exists, persistently, read_stored
 from batchbus.refusal import Code, Refused
@@ -129,13 +129,12 @@ async def restore_backup(bus: Bus, path: Path, head: Head, hold: bool) -> None:
             ends[item.stream] += 1
             await persistently(partial(store_at, bus, item.stream, ends[item.stream], item.data))
     await persistently(lambda: store_snapshot(bus, head.at, snapshot))
-    if hold:
-        await _hold_all(bus, decode_snapshot(snapshot) if snapshot else Snapshot())
+    await _found_anew(bus, decode_snapshot(snapshot) if snapshot else Snapshot(), hold)
     await persistently(lambda: call(bus, f"STREAM.DELETE.{RESTORING}"))
 
 
-async def _hold_all(bus: Bus, snapshot: Snapshot) -> None:
-    """It misses only jobs that were acknowledged and had not yet reached DECIDED."""
+async def _found_anew(bus: Bus, snapshot: Snapshot, hold: bool) -> None:
+    """`hold` misses only jobs that were acknowledged and had not yet reached DECIDED."""
     state, last = snapshot.state(), Batch[Decision](0, [], snapshot.at.admitted, snapshot.at.planned)
 
     def fold(batch: Batch[Decision]) -> None:
@@ -143,10 +142,10 @@ async def _hold_all(bus: Bus, snapshot: Snapshot) -> None:
         for event in (last := batch).events:
             state.apply(event, batch.time)
 
-    async def hold() -> None:
+    async def append() -> None:
         await decided.catch_up()
-        held: list[Decision] = [Held(j.id, j.holds.replace("s", "") + "s", "the restore") for j in state.jobs.values()]
-        await decided.append(Batch(time.time(), held, last.admitted, last.planned))
+        held = (Held(job.id, job.holds.replace("s", "") + "s", "the restore") for job in state.jobs.values() if hold)
+        await decided.append(Batch(time.time(), [Founded(), *held], last.admitted, last.planned))
 
     decided: Stream[Decision] = Stream(bus, DECIDED, Decision, fold, snapshot.at.decided)
-    await first_of(decided.follow(), hold())
+    await first_of(decided.follow(), append())
