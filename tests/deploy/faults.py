@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from tests.cluster import until
 from tests.deploy.images import docker
 
 _ROUTE_PORT = "6222"
@@ -23,8 +24,8 @@ def kill(container):
 
 @contextmanager
 def pause(container):
-    struck = time.time()
-    docker("pause", container)
+    # On a busy machine, the kernel's freezer sometimes gives up.
+    struck = until(lambda: (now := time.time()) and docker("pause", container, check=False) and now)
     try:
         yield struck
     finally:
