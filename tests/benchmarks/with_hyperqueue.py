@@ -5,23 +5,25 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
+from pathlib import Path
 
 from hyperqueue import Client, Job, LocalCluster
 from hyperqueue.cluster import WorkerConfig
 
-from tests.benchmarks.figures import seconds
-
 JOBS = 8000
 
 
-def rate(client):
-    def run():
-        job = Job()
-        for _ in range(JOBS):
-            job.program(["/bin/true"], stdout=None, stderr=None)
-        assert client.wait_for_jobs([client.submit(job)])
-
-    return JOBS / seconds(run)
+def rate(client, mark):
+    """Until the last task leaves its mark, as the client's wait looks only once a second."""
+    began, job = time.time(), Job()
+    for _ in range(JOBS - 1):
+        job.program(["/bin/true"], stdout=None, stderr=None)
+    job.program(["/bin/touch", str(mark)], stdout=None, stderr=None, priority=-1)
+    assert client.wait_for_jobs([client.submit(job)])
+    ended = mark.stat().st_mtime
+    assert time.time() - ended < 1.5, "the mark was not left by the last task"
+    return JOBS / (ended - began)
 
 
 if len(sys.argv) > 1:
@@ -32,7 +34,7 @@ with tempfile.TemporaryDirectory() as folder:
     server = subprocess.Popen([sys.executable, "-m", __spec__.name, folder], stdout=subprocess.PIPE)
     try:
         assert b"ready\n" in server.stdout
-        print(json.dumps({"commands": rate(Client(folder))}))
+        print(json.dumps({"commands": rate(Client(folder), Path(folder, "mark"))}))
     finally:
         server.kill()  # It ignores SIGTERM.
         server.wait()
