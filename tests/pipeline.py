@@ -100,10 +100,10 @@ class Pipeline:
             holding = [Holding(attempt_of(job), job.run.version) for job in here]
         heartbeat = Report(incarnation, holding=holding, declared=declared, sent=self.now)
         self.round(reports=[(name, heartbeat)])
-        for named in [
-            sent.incarnation for node, sent in self.orders if node == name and sent.incarnation != incarnation
-        ]:
-            self.round(reports=[(name, heartbeat := msgspec.structs.replace(heartbeat, replaces=named))])
+        # As a keeper does, it answers orders that name another incarnation.
+        if (orders := dict(self.orders).get(name)) and orders.incarnation != incarnation:
+            heartbeat = msgspec.structs.replace(heartbeat, replaces=orders.incarnation)
+            self.round(reports=[(name, heartbeat)])
         return heartbeat
 
     def advance(self, seconds, silent=()):

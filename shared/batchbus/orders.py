@@ -1,4 +1,4 @@
-"""What the negotiator and a node's keeper tell each other. Every message is safe to lose, repeat or delay."""
+"""What the negotiator and a node's keeper tell each other. Any message may be lost, repeated or delayed."""
 
 from typing import Annotated
 

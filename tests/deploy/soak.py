@@ -155,13 +155,12 @@ def _outages(deployment, strikes):
         yield fault.began, max([fault.ended, *(t for t in elections if not following or t < following.began)])
 
 
-def _takeovers(deployment, strikes, service):
+def _takeovers(deployment, strikes, service, outages):
     """From each fault of a leader until another was at work, in seconds, by whether the bus was whole.
 
     A leader that came back before 5 s, and before another took over, says nothing either way.
     """
     times = {name: said(name, _AT_WORK[service]) for name in deployment.containers(service)}
-    outages = list(_outages(deployment, strikes))
     found = {"with the bus whole": [], "during a NATS fault": []}
     for strike in (strike for strike in strikes if strike.service == service):
         others = [t for name in times if name != strike.container for t in times[name] if t > strike.began]
@@ -192,8 +191,9 @@ def summary(deployment, record, strikes):
     errors = Counter(f"{note['verb']}: {note['cause']}" for note in record.of("error"))
     yield f"errors seen by clients: {errors.total()}"
     yield from (f"  {count} of {error}" for error, count in errors.items())
+    outages = list(_outages(deployment, strikes))
     for service in _AT_WORK:
-        for circumstance, seconds in _takeovers(deployment, strikes, service).items():
+        for circumstance, seconds in _takeovers(deployment, strikes, service, outages).items():
             if seconds:
                 yield f"takeover of a {service} {circumstance}: {_spread(seconds)}"
 

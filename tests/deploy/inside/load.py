@@ -53,7 +53,7 @@ async def one_job(client, chance, queue=None):
             await answered(
                 "delete", lambda: client.request("delete", api.ControlJobs([job_id], key=f"-{key}"), api.Done)
             )
-        await answered("wait", lambda: client.wait(job_id))
+        await client.wait(job_id)
     except Refused as refused:
         note("refused", job=job_id, cause=str(refused))
 
