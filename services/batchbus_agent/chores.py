@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from batchbus_agent.processes import end_with_parent, hide_memory
+from batchbus_agent.processes import end_with_parent, hide_memory, memory_file
 from batchbus_agent.users import User
 
 _MOST_OUTPUT = 64 << 20
@@ -55,7 +55,7 @@ class Chores:
         """
         output = -1
         try:
-            os.fchmod(output := os.memfd_create("chore"), 0o600)
+            os.fchmod(output := memory_file(), 0o600)
             pid = os.fork()
         except OSError as error:
             if output >= 0:

@@ -13,7 +13,8 @@ import msgspec
 import structlog
 
 from batchbus import logs
-from batchbus.folder import SocketAddress, take_lock
+from batchbus.folder import take_lock
+from batchbus.listening import listen_at
 from batchbus.orders import Orders, Report
 from batchbus_agent import link
 from batchbus_agent.attempts import Attempts
@@ -99,12 +100,7 @@ def main(spool: str) -> int:
         log.warning("another keeper holds the spool")
         return 1
     journal = Journal(spool, this_boot())
-    listener = socket.socket(socket.AF_UNIX)
-    with SocketAddress(os.path.join(spool, link.SOCKET)) as address:
-        with suppress(FileNotFoundError):
-            os.unlink(address)
-        listener.bind(address)
-    listener.listen()
+    listener = listen_at(os.path.join(spool, link.SOCKET), 0o600)
     if os.fork():
         os._exit(0)
     # A signal that is ignored here, as under nohup, would be ignored in every job.

@@ -23,7 +23,9 @@ from batchbus_agent.cgroups import Cgroups
 _RLIMIT_LOCKS = 10
 _LOCKS_LINE = re.compile(rb"Max file locks +(\d+)")
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
-_prctl = ctypes.CDLL(None).prctl
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+_prctl = _libc.prctl
 # What the site's scripts start has this mark, and is left alone.
 SITE_MARK = 1
 
@@ -45,6 +47,14 @@ def end_with_parent(number: int = signal.SIGKILL) -> None:
 def hide_memory() -> None:
     """From the user that this process runs as: it holds other users' scripts."""
     _prctl(_PR_SET_DUMPABLE, 0)
+
+
+def memory_file() -> int:
+    """A file that needs no disk. Pythons that were built for an old C library, as conda's are, lack os.memfd_create."""
+    descriptor: int = _libc.memfd_create(b"batchbus", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def new_mark() -> int:
