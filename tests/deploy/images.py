@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from batchbus_cli.launcher.server_binary import debian_mirror, find_server
+from batchbus_cli.launcher import debian_package
+from batchbus_cli.launcher.server_binary import find_server
 from tests.cluster import ROOT
 
 _DEBIAN = ["--variant=minbase", "--include=python3,python3-venv,busybox", "bookworm"]
@@ -33,7 +34,7 @@ def docker(*words, check=True, **options):
 
 def why_not():
     """Empty if containers can be tested here."""
-    if os.getuid() != 0 or not shutil.which("debootstrap") or not debian_mirror():
+    if os.getuid() != 0 or not shutil.which("debootstrap") or not debian_package.mirror():
         return "the stand-in images need root, Debian and debootstrap"
     if not shutil.which("docker") or not docker("ps", check=False):
         return "no container engine answers"
@@ -74,7 +75,7 @@ def _debian():
             tar c --one-file-system . | docker import -c "ENV PATH=$PATH" - "$TAG" """
         path = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
         with tempfile.TemporaryDirectory() as folder:
-            command = ["unshare", "--mount", "sh", "-c", script, folder, *_DEBIAN, folder, debian_mirror()]
+            command = ["unshare", "--mount", "sh", "-c", script, folder, *_DEBIAN, folder, debian_package.mirror()]
             subprocess.run(command, env=os.environ | {"TAG": tag, "PATH": path}, check=True)
     return tag
 
