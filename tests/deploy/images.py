@@ -14,7 +14,9 @@ from batchbus_cli.launcher import debian_package
 from batchbus_cli.launcher.server_binary import find_server
 from tests.cluster import ROOT
 
-_DEBIAN = ["--variant=minbase", "--include=python3,python3-venv,busybox", "bookworm"]
+# The default image's Python, and the release of Debian that has it.
+PYTHON_VERSION, _SUITE = "3.13", "trixie"
+_DEBIAN = ["--variant=minbase", "--include=python3,python3-venv,busybox", _SUITE]
 _PYTHON = """FROM {debian}
 COPY wheels /wheels
 ENV PIP_NO_INDEX=1 PIP_FIND_LINKS=/wheels
@@ -47,8 +49,9 @@ def images():
     requirements, server = ROOT / "requirements/image.txt", Path(find_server())
 
     def fetch_wheels(folder):
-        wanted = ["--python-version=3.11", "--only-binary=:all:", "--no-deps", "--require-hashes", "-r", requirements]
-        subprocess.run([sys.executable, "-m", "pip", "download", "-q", "-d", folder / "wheels", *wanted], check=True)
+        wanted = [f"--python-version={PYTHON_VERSION}", "--only-binary=:all:", "--no-deps", "--require-hashes"]
+        download = [sys.executable, "-m", "pip", "download", "-q", "-d", folder / "wheels"]
+        subprocess.run([*download, *wanted, "-r", requirements], check=True)
 
     with ThreadPoolExecutor() as pool:
         debian = pool.submit(_debian).result
