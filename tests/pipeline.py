@@ -207,9 +207,11 @@ def _contents(value):
         return sorted(map(repr, map(_contents, value)))
     if isinstance(value, list | tuple):
         return list(map(_contents, value))
+    if isinstance(value, Indices):
+        return list(value) if len(value) < 10_000 else len(value)
     if isinstance(value, Quotas):
         value = {key: account.used for key, account in value._accounts.items()}
-    elif isinstance(value, msgspec.Struct | Steps | Indices):
+    elif isinstance(value, msgspec.Struct | Steps):
         value = {name: getattr(value, name) for name in getattr(value, "__struct_fields__", None) or value.__slots__}
     elif hasattr(value, "__dict__") and not isinstance(value, dict):
         value = vars(value)

@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from batchbus import api, limits
 from batchbus.ids import WHOLE, parse_reservation_id, unknown_reservation
-from batchbus.indices import Indices
+from batchbus.indices import Effort, Indices
 from batchbus.jobs import Job
 from batchbus.refusal import Code, Refused, quoted
 from batchbus.reserving.views import reservation_view
@@ -53,9 +53,10 @@ def _jobs(picture: Picture, query: api.JobQuery, queue: str | None) -> Iterator[
         for job in picture.all_jobs(first, users, queue) if query.finished else picture.live_jobs_of(users, first):
             yield from _with_members(picture, job, job.id, None, query.members, after)
         return
+    effort = Effort(limits.RANGE_WORK)
     for place, text in enumerate(query.ids[after[0] :], after[0]):
         try:
-            job, indices = picture.named(text)
+            job, indices = picture.named(text, effort)
             if job.outcome and not query.finished:
                 name = job.name_on(picture.state.catalog.name)
                 raise Refused(
@@ -75,8 +76,7 @@ def _with_members(
         yield (place, WHOLE), job
     if job.members and (members or named):
         for index in (named or job.members.every).after(after[1] if place == after[0] else WHOLE):
-            if index in job.members.every:
-                yield (place, index), picture.member(job, index)
+            yield (place, index), picture.member(job, index)
 
 
 def history_page(picture: Picture, query: api.HistoryQuery) -> dict[str, object]:

@@ -3,17 +3,17 @@
 import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import islice
 from operator import attrgetter
 
 import msgspec
 from msgspec.structs import replace
 
-from batchbus import events
+from batchbus import events, limits
 from batchbus.api import Happening, SiteVersion
 from batchbus.dependencies import Fate
 from batchbus.ids import WHOLE, format_id, parse_id
-from batchbus.indices import Indices
+from batchbus.indices import Effort, Indices
 from batchbus.jobs import Job, Outcome
 from batchbus.lookup import unknown_job
 from batchbus.orders import Attempt, Holding
@@ -29,7 +29,19 @@ _MOST_SITES = 100
 _FIRST_RECORD = 1 << 23
 _REQUEUED = Outcome("stopped", detail="it was queued again")
 _NOTABLE = frozenset(Notable.__args__)
-Change = tuple[int, float, Job, str]  # Its serial and time, and the state that the job took.
+
+
+class Change(msgspec.Struct, gc=False):
+    """A job took a state. It has no more of the job than it needs, as it outlives it."""
+
+    serial: int
+    time: float
+    letter: str
+    owner: str
+    name: str
+    job: int
+    index: int
+    array: bool
 
 
 class Site(msgspec.Struct):
@@ -67,7 +79,7 @@ class Picture:
     def apply(self, decisions: Iterable[events.Decision], time: float, position: int) -> None:
         """One batch of DECIDED."""
         state = self.state
-        self.position, self._serial, self._records = position, serial_of(position), []
+        self.position, self._serial = position, serial_of(position)
         for event in decisions:
             if type(event) in _NOTABLE:
                 assert isinstance(event, Notable)
@@ -77,6 +89,7 @@ class Picture:
                 self.sites = [*self.sites[1 - _MOST_SITES :], Site(entry, catalog.source, catalog.condor_config)]
             state.apply(event, time)
         self.archive.add(position, self._records)
+        self._records = []
 
     def views_image(self) -> bytes:
         """What a snapshot must hold besides the state."""
@@ -105,8 +118,8 @@ class Picture:
         member.outcome = None if waits else members.dropped or Outcome("lost", detail="its record has expired")
         return member
 
-    def named(self, text: str) -> tuple[Job, Indices | None]:
-        """The job that an id names, and which of its members, if it names any."""
+    def named(self, text: str, effort: Effort | None = None) -> tuple[Job, Indices | None]:
+        """The job that an id names, and which of its members, if it names any. A request's ids share `effort`."""
         server = self.state.catalog.name
         number, ranges = parse_id(text, server)
         job = self.job(number)
@@ -114,9 +127,13 @@ class Picture:
             raise Refused(Code.UNKNOWN_JOB, f"Unknown Job Id {format_id(number, server)}", "history no longer has it")
         if job is None:
             raise unknown_job(number, server)
-        if ranges is not None and (job.members is None or not any(i in job.members.every for i in chain(*ranges))):
+        if ranges is None:
+            return job, None
+        effort = effort or Effort(limits.RANGE_WORK)
+        effort.allow(limits.RANGE_WORK_EACH * len(ranges))
+        if not (job.members and (indices := job.members.every.among(ranges, effort))):
             raise unknown_job(number, server, ranges[0][0])
-        return job, None if ranges is None else Indices(ranges)
+        return job, indices
 
     def live_jobs(self, first: int = 1) -> Iterator[Job]:
         """In the order of their numbers."""
@@ -180,7 +197,10 @@ class Picture:
                 self._owned.setdefault(job.origin.user, {})[job.id] = job
         if job.outcome is None:
             self._serial += 1
-            self.changes.append((self._serial, self.state.time, job, job.letter(self.state.time)))
+            time, array = self.state.time, job.members is not None
+            self.changes.append(
+                Change(self._serial, time, job.letter(time), job.origin.user, job.spec.name, job.id, job.index, array)
+            )
         elif job.id not in self.happenings:
             self._record(job, [])
         elif job.index == WHOLE:

@@ -166,9 +166,10 @@ class JobViews:
             detail.session = held.session if held else 0
         if (members := job.members) and spec.array:
             waiting, running = len(members.waiting), len(members.running)
+            every = [range(*part) for part in spec.array.ranges]
             ranges = (
-                format_indices(part.ranges[:1000]) + ",..." * (len(part.ranges) > 1000)
-                for part in (members.every, members.waiting)
+                format_indices(parts[:1000]) + (",..." if len(parts) > 1000 else "")
+                for parts in (every, members.waiting.ranges)
             )
             detail.started = members.began
             detail.array = api.ArrayView(

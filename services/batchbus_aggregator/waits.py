@@ -6,6 +6,7 @@ from itertools import islice
 
 from batchbus import api, limits
 from batchbus.ids import WHOLE
+from batchbus.indices import Effort
 from batchbus.jobs import Job, JobKey
 from batchbus.lookup import unknown_job
 from batchbus_aggregator.archive import WHOLE_JOBS
@@ -46,8 +47,10 @@ async def wait_for(follower: Follower, user: str, wait: api.Wait) -> api.Waited:
 
 
 def _keys(picture: Picture, ids: list[str]) -> Iterator[JobKey]:
-    for job, indices in map(picture.named, ids):
-        yield from ((job.id, i) for i in indices if i in job.members.every) if job.members and indices else [job.key]
+    effort = Effort(limits.RANGE_WORK)
+    for text in ids:
+        job, indices = picture.named(text, effort)
+        yield from ((job.id, index) for index in indices) if indices else [job.key]
 
 
 def _is_live(picture: Picture, number: int, index: int) -> bool:

@@ -9,6 +9,7 @@ from itertools import islice, takewhile
 from operator import itemgetter
 
 from batchbus import api
+from batchbus.ids import format_id
 from batchbus_aggregator.archive import cursor_of, serial_of
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews
@@ -19,8 +20,8 @@ _MOST_EVENTS = 1000
 def cursor_at(picture: Picture, moment: float) -> api.Cursor:
     """Just before the first event since then."""
     first = picture.archive.first_since(moment)
-    newer = takewhile(lambda change: change[1] >= moment, reversed(picture.changes))
-    return cursor_of(min([first or serial_of(picture.position + 1), *(change[0] for change in newer)]) - 1)
+    newer = takewhile(lambda change: change.time >= moment, reversed(picture.changes))
+    return cursor_of(min([first or serial_of(picture.position + 1), *(change.serial for change in newer)]) - 1)
 
 
 def events_after(picture: Picture, user: str, after: api.Cursor) -> api.Watched:
@@ -36,11 +37,12 @@ def events_after(picture: Picture, user: str, after: api.Cursor) -> api.Watched:
 
 def _changes(picture: Picture, user: str, start: int) -> Iterator[tuple[int, api.JobEvent]]:
     server = picture.state.catalog.name
-    newer = list(takewhile(lambda change: change[0] > start, reversed(picture.changes)))
-    for serial, time, job, letter in reversed(newer):
+    newer = list(takewhile(lambda change: change.serial > start, reversed(picture.changes)))
+    for change in reversed(newer):
         # An array changes with each of its members, which have events of their own.
-        if job.origin.user == user and letter != "B":
-            yield serial, api.JobEvent(cursor_of(serial), time, job.name_on(server), job.spec.name, letter)
+        if change.owner == user and change.letter != "B":
+            job_id = format_id(change.job, server, change.index, change.array)
+            yield change.serial, api.JobEvent(cursor_of(change.serial), change.time, job_id, change.name, change.letter)
 
 
 def _ends(picture: Picture, user: str, start: int) -> Iterator[tuple[int, api.JobEvent]]:

@@ -8,6 +8,7 @@ from batchbus import limits
 from batchbus.api import Options, StageRequest
 from batchbus.catalog import Catalog
 from batchbus.ids import format_id, parse_id, parse_indices
+from batchbus.indices import Effort, Indices
 from batchbus.jobs import ArraySpec, Dependency, DependencyKind
 from batchbus.matching import NODE_NAMES, REQUEST_NAMES
 from batchbus.refusal import Code, Refused, did_you_mean, quoted
@@ -16,6 +17,7 @@ from batchbus.submission import without_host
 from batchbus_router.rules import checked_expression
 
 _KINDS: tuple[DependencyKind, ...] = get_args(DependencyKind)
+_ARRAY_WORK = 500
 _NO_MAIL = "has no effect: batchbus sends no mail"
 # field: (qstat's name for it, the note that its use earns)
 _WITHOUT_EFFECT = {
@@ -147,7 +149,10 @@ def parse_array(text: str, max_running: int | None) -> ArraySpec:
     try:
         if percent and not re.fullmatch(r"[0-9]{1,9}", limit):
             raise Refused(Code.BAD_OPTION, f"{quoted('%' + limit)} is not a number of members to run at once")
-        parts = [(part.start, part.stop, part.step) for part in parse_indices(ranges)]
+        named = parse_indices(ranges)
+        # Every service will do this again, and one request can have many arrays.
+        Indices.union(named, Effort(_ARRAY_WORK + limits.RANGE_WORK_EACH * len(named)))
+        parts = [(part.start, part.stop, part.step) for part in named]
         return ArraySpec(parts, check_max_running(int(limit) if percent and max_running is None else max_running))
     except Refused as refused:
         raise refused.concerning("array") from None

@@ -109,7 +109,7 @@ class Desk:
 
     async def _control(self, action: events.Action, caller: Caller, message: api.ControlJobs) -> api.Done:
         targets, refusals = [], []
-        for text in message.ids:
+        for text in dict.fromkeys(message.ids):
             try:
                 number, members = parse_id(text, self._state.catalog.name)
                 targets.append(events.Target(number, [(r.start, r.stop, r.step) for r in members] if members else None))

@@ -60,7 +60,7 @@ class Dependencies:
 
     def ended(self, job: Job, succeeded: bool) -> None:
         self.fates[job.id] = Fate.SUCCEEDED if succeeded else Fate.FAILED if _began(job) else Fate.NEVER_RAN
-        if job.unmet:
+        if job.spec.depend:
             self.unlink(job)
 
     def affected_by(self, number: int) -> Iterator[Job]:

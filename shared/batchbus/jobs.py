@@ -59,7 +59,7 @@ class ArraySpec(Struct, frozen=True, omit_defaults=True):
     index_suffix: bool = False  # As in Torque, each member's output files end in a dash and its index.
 
     def indices(self) -> Indices:
-        return Indices(range(*part) for part in self.ranges)
+        return Indices.union(range(*part) for part in self.ranges)
 
 
 class Spec(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -195,7 +195,7 @@ class Job(Struct, eq=False, gc=False):
         twin = replace(self, run=self.run and replace(self.run), unmet=self.unmet and set(self.unmet))
         if members := self.members:
             running = {index: member.copy() for index, member in members.running.items()}
-            waiting, requeued = Indices(members.waiting.ranges), dict(members.requeued)
+            waiting, requeued = members.waiting.copy(), dict(members.requeued)
             twin.members = replace(members, waiting=waiting, running=running, requeued=requeued)
         return twin
 

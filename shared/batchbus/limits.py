@@ -28,6 +28,8 @@ CHUNK_KINDS = 2_000
 MPI_PROCESSES = 4_000_000
 ARRAY_MEMBERS = 1_000_000
 ARRAY_RANGES = 10_000
+# The ranges that may be looked at or made where ranges of members overlap: for a request, and for each that it names.
+RANGE_WORK, RANGE_WORK_EACH = 50_000, 20
 DEPENDENCIES = 10_000
 EXPRESSIONS_PER_REQUEST = 20
 STAGES = 100

@@ -6,14 +6,15 @@ from msgspec import Struct
 
 from batchbus.events import NodeUp
 from batchbus.jobs import Job, JobKey
+from batchbus.limits import LARGEST_NUMBER
 from batchbus.refusal import Code, Refused
 from batchbus.request import LAYOUT
 from batchbus.resources import Resource, find
 from batchbus.steps import Steps
 from batchbus.values import Value
 
-# A node that declares no vmem does not limit it.
-UNLIMITED = {"vmem": 1 << 100}
+# A node that declares no vmem has the most that a number can be, so that any amount of one node can be stored.
+UNLIMITED = {"vmem": LARGEST_NUMBER}
 
 
 class Node(Struct, eq=False):

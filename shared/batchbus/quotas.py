@@ -1,12 +1,17 @@
 """Quota arithmetic: which accounts a job is charged to, and whether they have room for it."""
 
+from functools import lru_cache
+from weakref import WeakValueDictionary
+
 from msgspec import Struct
 
 from batchbus.catalog import Catalog, Quota
 from batchbus.jobs import Job
 
+_MOST_REMEMBERED = 2048
 
-class Account(Struct, eq=False):
+
+class Account(Struct, eq=False, weakref=True):
     """What the running jobs of one user, project or queue, or of the site, have used of one quota."""
 
     quota: Quota
@@ -22,16 +27,16 @@ class Account(Struct, eq=False):
 
 
 class Quotas:
+    """An account lasts while a job is charged to it or waits on it, or while it is among those lately asked for."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._quotas = catalog.quotas
-        self._accounts: dict[tuple[str, str], Account] = {}
-        self._charged: dict[tuple[str, str, str], list[Account]] = {}
+        self._accounts: WeakValueDictionary[tuple[str, str], Account] = WeakValueDictionary()
+        self._in_use: set[Account] = set()
+        self._matched = lru_cache(_MOST_REMEMBERED)(self._match)
 
     def accounts(self, job: Job) -> list[Account]:
-        key = job.origin.user, job.spec.project, job.request.queue
-        if (accounts := self._charged.get(key)) is None:
-            accounts = self._charged[key] = self._match(*key)
-        return accounts
+        return self._matched(job.origin.user, job.spec.project, job.request.queue)
 
     def charge(self, job: Job, sign: int) -> None:
         if self._quotas and job.run:
@@ -39,6 +44,10 @@ class Quotas:
             for account in self.accounts(job):
                 for name in account.used:
                     account.used[name] += sign * usage.get(name, 0)
+                if any(account.used.values()):
+                    self._in_use.add(account)
+                else:
+                    self._in_use.discard(account)
 
     def _match(self, user: str, project: str, queue: str) -> list[Account]:
         holders = {"user": user, "project": project, "queue": queue, "site": ""}

@@ -16,6 +16,7 @@ from batchbus.dependencies import Dependencies
 from batchbus.ids import WHOLE
 from batchbus.indices import Indices
 from batchbus.jobs import BackfillHold, Blob, Job, JobKey, Members, Outcome, Run
+from batchbus.limits import LARGEST_NUMBER
 from batchbus.nodes import UNLIMITED, Node, Nodes
 from batchbus.quotas import Quotas
 from batchbus.request import Request, Slot
@@ -126,7 +127,7 @@ class State:
         if not request.exclusive:
             return request.usage
         whole = sum(map(Counter, self.taken(request, slots).values()), Counter[str]())
-        return request.usage | whole
+        return request.usage | {name: min(amount, LARGEST_NUMBER) for name, amount in whole.items()}
 
     def whole(self, node: Node) -> dict[str, int]:
         """All that can be used up on a node."""
@@ -157,7 +158,8 @@ class State:
             if spec.hold:
                 job.holds = "u"
             if spec.array:
-                job.members = Members(spec.array.indices(), spec.array.indices())
+                every = spec.array.indices()
+                job.members = Members(every, every.copy())
             yield job
 
     def shared_request(self, request: Request) -> Request:
@@ -349,9 +351,9 @@ class State:
         members.dropped = event.outcome
         before = len(members.waiting)
         if event.members is None:
-            members.waiting, members.given_up = Indices(()), True
+            members.waiting, members.given_up = Indices(), True
         else:
-            members.waiting.discard(Indices(range(*part) for part in event.members))
+            members.waiting.discard(range(*part) for part in event.members)
         members.dropped_count += before - len(members.waiting)
         self.shares.users[whole.origin.user].waiting -= before - len(members.waiting)
         self._members_changed(whole, members)

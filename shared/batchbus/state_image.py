@@ -1,11 +1,13 @@
 """The state as plain data, for snapshots. What can be worked out from the rest is left out."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchbus.catalog import Catalog
 from batchbus.events import CatalogChanged, NodeUp
 from batchbus.job_table import JobTable
 from batchbus.jobs import BackfillHold
+from batchbus.limits import LARGEST_NUMBER
 from batchbus.nodes import Node, as_told
 from batchbus.reservations import Reservation, Track
 from batchbus.shares import Tally
@@ -31,9 +33,9 @@ class StateImage(Struct):
     jobs: JobTable  # The running members of arrays come last.
     running: list[tuple[int, int]]
     hold: BackfillHold | None
-    tallies: dict[str, Tally]
+    tallies: dict[str, Tally]  # Without what is in use.
     reservations: list[Reservation]
-    tracks: list[tuple[Track, list[float], dict[str, list[int]]]]
+    tracks: list[tuple[Track, list[float], dict[str, list[int | str]]]]
     last_reservation: int
     plan_version: int
     store: str = ""
@@ -52,9 +54,9 @@ class StateImage(Struct):
             JobTable.of([*state.jobs.values(), *(job for job in state.running.values() if job.index >= 0)]),
             list(state.running),
             state.hold,
-            dict(state.shares.users),
+            {user: replace(tally, used={}) for user, tally in state.shares.users.items()},
             [*calendar.live.values(), *calendar.ended.values()],
-            [(track, steps.times, steps.loads) for track, steps in calendar.tracks.items()],
+            [(track, steps.times, _storable(steps.loads)) for track, steps in calendar.tracks.items()],
             calendar.last_id,
             calendar.version,
             state.store,
@@ -82,8 +84,8 @@ class StateImage(Struct):
                 state.nodes.leaving.setdefault(name, Node(name))
             state.occupy(job, job.run, 1)
         state.open_nodes = dict.fromkeys(state.nodes[name] for name in self.open_nodes)
-        state.shares.users.clear()
-        state.shares.users.update(self.tallies)
+        for user, tally in self.tallies.items():
+            state.shares.users[user] = replace(tally, used=state.shares.users[user].used)
         state.store, state.elected, state.hold = self.store, self.elected, self.hold
         self._fill_calendar(state)
         return state
@@ -94,5 +96,12 @@ class StateImage(Struct):
             (calendar.ended if reservation.ending else calendar.live)[reservation.id] = reservation
         for track, times, loads in self.tracks:
             steps = calendar.tracks[track] = Steps()
-            steps.times, steps.loads = times, loads
+            steps.times, steps.loads = times, {name: list(map(int, column)) for name, column in loads.items()}
         calendar.last_id, calendar.version = self.last_reservation, self.plan_version
+
+
+def _storable(loads: dict[str, list[int]]) -> dict[str, list[int | str]]:
+    """A sum over many nodes can pass the 64 bits that msgpack has."""
+    return {
+        name: [load if abs(load) <= LARGEST_NUMBER else str(load) for load in column] for name, column in loads.items()
+    }

@@ -86,7 +86,8 @@ def place_within(state: State, job: Job, held: Mapping[Track, Mapping[str, int]]
 
     if any(need > held.get(POOL, {}).get(name, 0) for name, need in request.pooled.items()):
         return None
-    return place(request, matching(state, job, [state.nodes[name] for name in held if isinstance(name, str)]), room)
+    nodes = matching(state, job, [state.nodes[name] for name in held if isinstance(name, str)])
+    return place(request, smallest_first(nodes) if request.exclusive else nodes, room)
 
 
 def take_from(held: dict[Track, Counter[str]], job: Job, sign: int = 1) -> None:

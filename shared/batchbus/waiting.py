@@ -1,5 +1,7 @@
 """Finds why a job waits, from the state, by the checks that the scheduler makes."""
 
+from collections.abc import Iterator
+
 from batchbus.jobs import Job
 from batchbus.matching import cores_in_use, gives_error, matching, meeting_own, site_allows
 from batchbus.placement import free_room, in_doubt, place, shortage, whole_room
@@ -28,7 +30,8 @@ from batchbus.reasons import (
     Starting,
     TooIntricate,
 )
-from batchbus.request import Request
+from batchbus.request import Request, Slot
+from batchbus.reservations import Reservation
 from batchbus.state import State
 from batchbus.timelines import Outlook, fit_in_reservation, fit_now, place_within, pool_free, smallest_first
 
@@ -59,7 +62,8 @@ def limit_obstacle(state: State, job: Job, now: float) -> LimitReason | None:
         return QueueStopped(request.queue)
     if not state.catalog.may_charge(job.origin.user, job.spec.project):
         return NotInProject(job.origin.user, job.spec.project)
-    if over := over_quota(state, job, _least_usage(state, job)):
+    # The pass prices a job in a reservation once it has a place, which is less work than a look at every booking.
+    if over := over_quota(state, job, request.usage if request.reservation else _least_usage(state, job)):
         return over
     return None if site_allows(state, job) else SiteRequirements(job.origin.user, cores_in_use(state, job.origin.user))
 
@@ -75,9 +79,22 @@ def _least_usage(state: State, job: Job) -> dict[str, int]:
     request = job.request
     if not (request.exclusive and state.quotas.accounts(job)):
         return request.usage
-    return state.usage(
-        request, place(request, smallest_first(matching(state, job, state.usable_nodes())), whole_room) or []
-    )
+    if reservation := state.calendar.live.get(request.reservation):
+        prices = (state.usage(request, slots) for slots in _places_within(state, job, reservation))
+        return min(prices, key=lambda usage: usage.get("ncpus", 0), default=request.usage)
+    smallest = smallest_first(matching(state, job, state.usable_nodes()))
+    return state.usage(request, place(request, smallest, whole_room) or [])
+
+
+def _places_within(state: State, job: Job, reservation: Reservation) -> Iterator[list[Slot]]:
+    """Where the job could go in its reservation, if that were idle, at each time that a booking starts."""
+    tried = []
+    for start in dict.fromkeys(booking.start for booking in reservation.bookings):
+        held = reservation.held_at(start)
+        if held not in tried:
+            tried.append(held)
+            if slots := place_within(state, job, held, idle=True):
+                yield slots
 
 
 def never_runs(state: State, job: Job) -> Reason | None:
@@ -91,8 +108,7 @@ def never_runs(state: State, job: Job) -> Reason | None:
     if not site_allows(state, job, idle=True) and not site_allows(state, job):
         return SiteRequirements(job.origin.user, 0, ever=True)
     if reservation := state.calendar.live.get(request.reservation):
-        starts = dict.fromkeys(booking.start for booking in reservation.bookings)
-        fits = any(place_within(state, job, reservation.held_at(start), idle=True) for start in starts)
+        fits = any(_places_within(state, job, reservation))
         return None if fits else ReservationFull(reservation.id, ever=True)
     if short := _pool_shortage(state, request, ever=True):
         return short
@@ -121,11 +137,9 @@ def shared_obstacle(state: State, job: Job, now: float) -> Reason:
         return reason
     request, hold = job.request, state.hold
     if reservation := state.calendar.live.get(request.reservation):
-        return (
-            Starting()
-            if fit_in_reservation(state, reservation, job, now)
-            else ReservationFull(reservation.id, ever=False)
-        )
+        if within := fit_in_reservation(state, reservation, job, now):
+            return over_quota(state, job, state.usage(request, within.slots)) or Starting()
+        return ReservationFull(reservation.id, ever=False)
     if anywhere := fit_now(state, job):
         # Whole nodes cost what they have, and those that it could get may be larger than the smallest.
         fit = Outlook(state, now, hold).fit(job) or anywhere

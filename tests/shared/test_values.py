@@ -89,7 +89,7 @@ def test_ids_and_ranges_survive_being_written_and_read(ranges, number):
 
 @given(RANGES, st.lists(st.integers(0, 80)))
 def test_indices_behave_as_a_set(ranges, toggled):
-    indices, model = Indices(ranges), {index for part in ranges for index in part}
+    indices, model = Indices.union(ranges), {index for part in ranges for index in part}
     every = set(model)
     for index in toggled:
         assert (index in indices) == (index in model)

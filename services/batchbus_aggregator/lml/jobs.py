@@ -85,7 +85,7 @@ class JobRows:
                     room -= len(waiting)
                     rows[keys] += (self._identity(job, index) + shared for index in waiting)
                 else:
-                    last = self._identity(job, waiting.ranges[-1][-1])
+                    last = self._identity(job, waiting.last())
                     rows[keys + "\tmembers"].append(f"{last}{shared}\t{len(waiting)}")
 
     def number(self, job: Job, index: int) -> int:

@@ -50,7 +50,7 @@ class Lines:
         del line.jobs[job.id]
         if not line.jobs:
             del self._lines[line.key]
-            del (self.awake if line.parked_on is None else self.parked[line.parked_on])[line]
+            self._drop(line)
         elif job is line.head:
             while line.numbers[0] not in line.jobs:
                 heapq.heappop(line.numbers)
@@ -70,3 +70,11 @@ class Lines:
     def wake_all(self) -> None:
         for cause in list(self.parked):
             self.wake(cause)
+
+    def _drop(self, line: Line) -> None:
+        if line.parked_on is None:
+            del self.awake[line]
+            return
+        del self.parked[line.parked_on][line]
+        if not self.parked[line.parked_on]:
+            del self.parked[line.parked_on]

@@ -22,7 +22,8 @@ class Timekeeper:
         self._due = dict.fromkeys(state.calendar.live, -math.inf)
         self._times = [(-math.inf, number) for number in sorted(state.calendar.live)]
         self._maintenance: set[int] = set()
-        self._waiting: dict[int, dict[Job, None]] = {}
+        self._waiting: dict[int, dict[Job, None]] = {}  # By reservation.
+        self._waits_in: dict[Job, int] = {}
 
     def next_time(self) -> float:
         return self._times[0][0] if self._times else math.inf
@@ -66,11 +67,19 @@ class Timekeeper:
         if isinstance(bookings, list) and bookings != reservation.bookings:
             self._decisions.make(events.Rebooked(number, bookings, "a node joined or changed, and is held whole too"))
 
-    def review(self, job: Job) -> None:
-        """Of a job that waits in a reservation, which may have ended while the job was on its way."""
-        self._waiting.setdefault(number := job.request.reservation, {})[job] = None
-        if number not in self._state.calendar.live:
-            self.look_at(number)
+    def review(self, job: Job, waits: bool) -> None:
+        """Notes which reservation a job waits in, if any. That may have ended while the job was on its way."""
+        number = job.request.reservation if waits else 0
+        before = self._waits_in.get(job, 0)
+        if before and before != number:
+            del self._waits_in[job], self._waiting[before][job]
+            if not self._waiting[before]:
+                del self._waiting[before]
+        if number:
+            self._waits_in[job] = number
+            self._waiting.setdefault(number, {})[job] = None
+            if number not in self._state.calendar.live:
+                self.look_at(number)
 
     def _turn_out(self, number: int) -> None:
         state, reservation = self._state, self._state.calendar.live.get(number)
@@ -84,7 +93,7 @@ class Timekeeper:
             if any(-left[track] for track in nodes) or (job.request.pooled and -left[POOL]):
                 take_from(left, job, -1)
                 self._expire(job, number)
-        for job in self._waiting.pop(number, ()) if reservation is None else ():
+        for job in list(self._waiting.get(number, ())) if reservation is None else ():
             if job.outcome is None and job.run is None and job.request.reservation == number:
                 self._expire(job, number)
 
