@@ -6,6 +6,8 @@ from collections import Counter, defaultdict, deque
 import msgspec
 
 from batchbus import api, events
+from batchbus.clock import Instant
+from batchbus.faults import reraise
 from batchbus.ids import parse_id
 from batchbus.indices import Indices
 from batchbus.jobs import Origin, Outcome
@@ -13,9 +15,8 @@ from batchbus.lookup import job_to_change
 from batchbus.options import fields_of, parse_options
 from batchbus.orders import Holding, Orders, Report
 from batchbus.quotas import Quotas
-from batchbus.reserving.proposing import with_proposal
-from batchbus.scheduling.decisions import Decisions
 from batchbus.snapshots import Snapshot
+from batchbus.state import State
 from batchbus.state_image import StateImage
 from batchbus.steps import Steps
 from batchbus_agent.declaration import declare
@@ -27,9 +28,9 @@ from batchbus_aggregator.lml.raw import snapshot
 from batchbus_aggregator.pages import job_page, reservation_page
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews
-from batchbus_negotiator.core import Negotiator
+from batchbus_negotiator.core import Negotiator, Spoiled
 from batchbus_negotiator.dispatch import attempt_of, first_node
-from batchbus_planner.normalising import normalise_command
+from batchbus_planner.normalising import plan_command
 from batchbus_planner.watchman import Watchman
 from batchbus_router.admission import Admission
 from batchbus_router.alteration import admit_change
@@ -41,37 +42,36 @@ from batchbus_router.site import compile_site
 class Pipeline:
     """`state` is an aggregator's, folded from the negotiator's events as they would be stored."""
 
-    def __init__(self, site="", nodes=("n1:ncpus=8:mem=64gb",), archive=None):
+    def __init__(self, site="", nodes=("n1:ncpus=8:mem=64gb",), archive=None, contain=False):
+        """Unless it is to `contain` them, as the services do, a fault fails the test."""
         self.now = 1_800_000_000.0
-        self.picture = Picture(archive or Archive())
+        self.stepped = 0.0  # By how much the clock has jumped, in all.
+        self.faults = []
+        self._on_fault = (lambda part, cost, error: self.faults.append((part, cost))) if contain else reraise
+        self.picture = Picture(archive or Archive(), self.now, on_fault=self._on_fault)
         self.picture.services = {"planner": True, "negotiator": True}
         self.state = self.picture.state
         self.log = []
         self.orders = []
         self.nodes = {}
-        self._watchman = Watchman(self.state)
+        self._watchman = Watchman(self.state, self._on_fault)
         self._keys = itertools.count()
-        self.negotiator = Negotiator(Decisions(), self.now)
+        self.negotiator = Negotiator(State(), self.instant, 0, self._on_fault)
         self.apply(site)
         for node in nodes:
             self.join(node)
 
-    def round(self, commands=(), reports=()):
-        planned = [
-            with_proposal(self.state, self.now, c)
-            if isinstance(c, events.Reserve)
-            else normalise_command(c, self.state.catalog)
-            for c in commands
-        ]
-        made = self.negotiator.round(self.now, _stored(planned, events.Command), reports)
+    @property
+    def instant(self):
+        return Instant(self.now, self.now - self.stepped, self.now)
+
+    def round(self, commands=(), reports=(), check_silence=False):
+        planned = [plan_command(c, self.state.catalog, self.state, self.now, self._on_fault) for c in commands]
+        made = self._decide(_stored(planned, events.Command), reports, check_silence)
+        self.orders = self._store(made)
         while self.negotiator.busy:
-            made += self.negotiator.round(self.now)
-        stored = _stored(made, events.Decision)
-        self.picture.apply(stored, self.now, self.picture.position + 1)
-        self.picture.archive.flush()
-        self.log += [(self.now, event) for event in stored]
-        sent = self.negotiator.dispatch.take(len(self.log))
-        self.orders = [(node, msgspec.msgpack.decode(data, type=Orders)) for node, data in sent]
+            made += (more := self._decide())
+            self.orders += self._store(more)
         self.picture.now = self.now
         check_invariants(self.state)
         self.made = made
@@ -79,10 +79,29 @@ class Pipeline:
             if isinstance(event, events.Verdict) and event.refusals:
                 raise event.refusals[0].refused()
 
+    def _decide(self, *inputs):
+        while True:
+            try:
+                return self.negotiator.round(self.instant, *inputs)
+            except Spoiled:
+                self.negotiator.load(self._stored_state())
+
+    def _stored_state(self):
+        return Snapshot(state_image=msgspec.msgpack.encode(StateImage.of(self.state))).state()
+
+    def _store(self, made):
+        stored = _stored(made, events.Decision)
+        self.picture.apply(stored, self.now, self.picture.position + 1)
+        self.picture.archive.flush()
+        self.log += [(self.now, event) for event in stored]
+        self.negotiator.position = self.picture.position
+        sent = self.negotiator.dispatch.take(self.picture.position)
+        return [(node, msgspec.msgpack.decode(data, type=Orders)) for node, data in sent]
+
     def fail_over(self):
-        restored = Snapshot(state_image=msgspec.msgpack.encode(StateImage.of(self.state))).state()
+        restored = self._stored_state()
         assert _contents(restored) == _contents(self.state) == _contents(self.state.fork())
-        self.negotiator = Negotiator(Decisions(restored), self.now)
+        self.negotiator = Negotiator(restored, self.instant, self.picture.position, self._on_fault)
         self.round()
 
     def origin(self, user):
@@ -98,7 +117,7 @@ class Pipeline:
         if holding is None:
             here = [job for job in self.state.running.values() if first_node(job) == name]
             holding = [Holding(attempt_of(job), job.run.version) for job in here]
-        heartbeat = Report(incarnation, holding=holding, declared=declared, sent=self.now)
+        heartbeat = Report(incarnation, holding=holding, declared=declared, sent=self.instant.monotonic)
         self.round(reports=[(name, heartbeat)])
         # As a keeper does, it answers orders that name another incarnation.
         if (orders := dict(self.orders).get(name)) and orders.incarnation != incarnation:
@@ -111,9 +130,14 @@ class Pipeline:
         for name, (text, incarnation) in self.nodes.items():
             if name not in silent:
                 self.join(text, incarnation)
-        self.negotiator.check_silence(self.now)
-        self.round()
+        self.round(check_silence=True)
         self.watch()
+
+    def step_clock(self, seconds):
+        """A jump that has lasted, so that the services have accepted it."""
+        self.now += seconds
+        self.stepped += seconds
+        self.round(check_silence=True)
 
     def watch(self):
         if repair := self._watchman.check(self.now):

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from batchbus import logs
 from batchbus.ids import format_id
 from batchbus.jobs import LOST_STATUS, NOT_STARTED_STATUS, Outcome
+from batchbus.lineage import Mark
 from batchbus.orders import Attempt, Holding, Orders, Report, Terms
 from batchbus_agent.bookends import Bookends
 from batchbus_agent.cgroups import Cgroups
@@ -51,7 +52,7 @@ class Attempts:
         self._running: dict[int, _Running] = {}
         self._active: dict[int, None] = {}  # Those whose first process may be alive.
         self._journal = journal
-        self._position = journal.position  # Of the latest orders.
+        self._position = journal.seen.position  # Of the latest orders.
         self._replaces, self._heartbeat_due = "", False
         self._cgroups = cgroups
         self._chores = Chores()
@@ -97,7 +98,7 @@ class Attempts:
         done = [attempt for attempt in orders.forget if (r := journal.records.get(attempt)) and r.outcome]
         # After a launch too, or the next keeper would obey a deposed negotiator that does not know the job.
         if done or orders.launches:
-            journal.forget(done, orders.position)
+            journal.forget(done, Mark(orders.position, orders.term))
         ready = []
         try:
             for launch, entry in zip(orders.launches, bundle.entries, strict=True):
@@ -184,6 +185,7 @@ class Attempts:
             cgroups=self._cgroups is not None,
             replaces=self._replaces,
             store=self._journal.store,
+            seen=self._journal.seen,
         )
 
     def _move(self, store: str, keep: list[tuple[Attempt, Terms]] | None) -> None:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from batchbus.formats import FORMAT, check_format
 from batchbus.jobs import Outcome
+from batchbus.lineage import Mark
 from batchbus.orders import Attempt, Terms
 
 _COMPACT_BYTES = 4 << 20
@@ -65,6 +66,7 @@ class _Head(Struct, tag=True):
 class _Forget(Struct, tag=True):
     position: int
     attempts: list[Attempt]
+    term: str = ""
 
 
 _LINES: msgspec.json.Decoder[Record | _Head | _Forget] = msgspec.json.Decoder(Record | _Head | _Forget)
@@ -81,7 +83,7 @@ def this_boot() -> str:
 class Journal:
     def __init__(self, spool: str, boot: str) -> None:
         self.records: dict[Attempt, Record] = {}
-        self.position = 0  # Of the latest orders that had a launch, or let a result be forgotten.
+        self.seen = Mark()  # Of the latest orders that had a launch, or let a result be forgotten.
         self.swept_away: list[Record] = []  # By a reboot.
         self._path = Path(spool, "journal")
         self._descriptor = -1
@@ -92,8 +94,8 @@ class Journal:
 
     def join(self, store: str, forget: list[Attempt]) -> None:
         """A move from another store makes a new incarnation, which voids that store's orders."""
-        self._forget(forget, self.position)
-        self.position = 0
+        self._forget(forget, self.seen)
+        self.seen = Mark()
         self._begin(replace(self._head, store=store, moves=self._head.moves + bool(self.store)))
 
     def _begin(self, head: _Head) -> None:
@@ -105,17 +107,18 @@ class Journal:
         self._append(record)
         self.records[record.attempt] = record
 
-    def forget(self, attempts: list[Attempt], position: int) -> None:
-        self._append(_Forget(position, attempts))
-        self._forget(attempts, position)
+    def forget(self, attempts: list[Attempt], seen: Mark) -> None:
+        self._append(_Forget(seen.position, attempts, seen.term))
+        self._forget(attempts, seen)
         if self._size > self._compact_at:
             self._rewrite()
 
     def sync(self) -> None:
         os.fdatasync(self._descriptor)
 
-    def _forget(self, attempts: list[Attempt], position: int) -> None:
-        self.position = max(self.position, position)
+    def _forget(self, attempts: list[Attempt], seen: Mark) -> None:
+        if seen.position >= self.seen.position:
+            self.seen = seen
         for attempt in attempts:
             self.records.pop(attempt, None)
 
@@ -128,7 +131,7 @@ class Journal:
                     case _Head():
                         check_format(str(self._path), (head := entry).format)
                     case _Forget():
-                        self._forget(entry.attempts, entry.position)
+                        self._forget(entry.attempts, Mark(entry.position, entry.term))
                     case Record():
                         self.records[entry.attempt] = entry
         return head
@@ -140,7 +143,8 @@ class Journal:
             data = data[os.write(self._descriptor, data) :]
 
     def _rewrite(self) -> None:
-        data = b"\n".join(map(msgspec.json.encode, [self._head, _Forget(self.position, []), *self.records.values()]))
+        seen = _Forget(self.seen.position, [], self.seen.term)
+        data = b"\n".join(map(msgspec.json.encode, [self._head, seen, *self.records.values()]))
         fresh = self._path.with_suffix(".new")
         with open(fresh, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(data)

@@ -1,37 +1,80 @@
-"""What was used over a period, from history and from the jobs that still run."""
+"""What was used over a period: whole days from the daily totals, their ends from history, and the jobs that run."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from batchbus import api
 from batchbus.jobs import Job
 from batchbus_aggregator.archive import ENDED_SINCE, cursor_of, serial_of
+from batchbus_aggregator.daily_totals import Payer, TotalsImage
 from batchbus_aggregator.picture import Picture
 
 _GIB = 1 << 30
+# A run counts as a job only if it began at or after :began.
 _SUMS = f"""
-SELECT user, project, queue, sum(final), sum(final AND NOT succeeded), total(cpus * seconds), total(gpus * seconds),
-    total(mem * seconds), total(cput * coalesce(seconds / (ended - started), 1)), total(final * (started - submitted))
-FROM (SELECT *, max(min(ended, :until) - max(started, :since), 0) AS seconds FROM records
-    WHERE {ENDED_SINCE} AND started < :until AND serial < :end)
+SELECT user, project, queue, sum(counts), sum(counts AND NOT succeeded), total(cpus * seconds), total(gpus * seconds),
+    total(mem * seconds), total(cput * coalesce(seconds / (ended - started), 1)), total(counts * (started - submitted))
+FROM (SELECT *, max(min(ended, :until) - max(started, :since), 0) AS seconds, final AND started >= :began AS counts
+    FROM records WHERE {ENDED_SINCE} AND started < :until AND serial < :end)
 GROUP BY user, project, queue
 """
+Sums = tuple[Any, ...]  # As the rows of that query.
 
 
 async def usage(picture: Picture, query: api.UsageQuery) -> api.Usage:
     """A run counts for its part of the period, with all that it held."""
-    kept_since = picture.now - picture.state.catalog.history
-    since, until = query.since or kept_since, min(query.until or picture.now, picture.now)
+    now, kept_since, totals = picture.now, picture.kept_since, picture.totals
+    since, until = _period_known(picture, query.since or kept_since, min(query.until or now, now))
+    if since >= until:
+        return api.Usage(picture.state.catalog.name, since, until, kept_since, [])
+    # The whole days. Today so far is one, as nothing ends after now.
+    first: float = max(totals.edge_after(since), totals.since)
+    last = totals.edge_after(until) if until == now else totals.edge_before(until)
+    if first >= last:
+        first = last = until
     # Read together, as a job may end while history is summed.
     running = [_running(picture, job, since, until) for job in picture.state.running.values()]
-    values = {"since": since, "until": until, "end": serial_of(picture.position + 1)}
-    finished = await picture.archive.slow_query(_SUMS, values)
+    image, end = totals.image(), serial_of(picture.position + 1)
+    sums = [*filter(None, running), *await asyncio.to_thread(_whole_days, image, first, last, first == since)]
+    for start, stop, began in ((since, first, 0), (last, until, last)):
+        if start < stop:
+            sums += await picture.archive.slow_query(_SUMS, {"since": start, "until": stop, "began": began, "end": end})
+    return api.Usage(picture.state.catalog.name, since, until, kept_since, _rows(sums, query))
+
+
+def _period_known(picture: Picture, since: float, until: float) -> tuple[float, float]:
+    """The nearest period that can be totalled in full. Where single jobs have expired, that ends at a midnight."""
+    kept_since, totals = picture.kept_since, picture.totals
+    since = max(since, min(kept_since, totals.since))
+    if since < kept_since and since < until:
+        since = min(totals.nearest_edge(since), totals.edge_before(until - 1))
+        if until < picture.now and totals.edge_before(until) < kept_since:
+            until = min(max(totals.nearest_edge(until), totals.edge_after(since + 1)), picture.now)
+    return since, until
+
+
+def _whole_days(image: TotalsImage, first: float, last: float, from_the_start: bool) -> list[Sums]:
+    totals: dict[Payer, list[float]] = {}
+    for start, payer, day in image.days(first, last):
+        used = day.cpu_seconds, day.gpu_seconds, day.byte_seconds, day.cput
+        _add(totals, payer, (day.began.jobs, day.began.failed, *used, day.began.waited))
+        if from_the_start and start == first:
+            _add(totals, payer, (day.carried.jobs, day.carried.failed, 0, 0, 0, 0, day.carried.waited))
+    return [(*payer, *total) for payer, total in totals.items()]
+
+
+def _add(totals: dict[Any, list[float]], key: tuple[str, ...], sums: Sequence[float]) -> None:
+    total = totals.setdefault(key, [0] * len(sums))
+    total[:] = (a + b for a, b in zip(total, sums, strict=True))
+
+
+def _rows(sums: list[Sums], query: api.UsageQuery) -> list[api.UsageRow]:
     totals: dict[tuple[str, ...], list[float]] = {}
-    for user, project, queue, *sums in (*finished, *filter(None, running)):
+    for user, project, queue, *figures in sums:
         names = {"user": user, "project": project, "queue": queue}
-        total = totals.setdefault(tuple(names[field] for field in query.by), [0] * len(sums))
-        total[:] = (a + b for a, b in zip(total, sums, strict=True))
-    rows = [
+        _add(totals, tuple(names[field] for field in query.by), figures)
+    return [
         api.UsageRow(
             dict(zip(query.by, key, strict=True)),
             int(jobs),
@@ -44,14 +87,13 @@ async def usage(picture: Picture, query: api.UsageQuery) -> api.Usage:
         )
         for key, (jobs, failed, cpus, gpus, mem, cput, waited) in sorted(totals.items())
     ]
-    return api.Usage(picture.state.catalog.name, since, until, kept_since, rows)
 
 
 def _hours(seconds: float) -> float:
     return round(seconds / 3600, 6)
 
 
-def _running(picture: Picture, job: Job, since: float, until: float) -> tuple[Any, ...] | None:
+def _running(picture: Picture, job: Job, since: float, until: float) -> Sums | None:
     assert job.run
     started, held = job.run.started, picture.held_by_node(job)
     if (seconds := until - max(started, since)) <= 0:

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
+from itertools import starmap
 from typing import Any
 
 import msgspec
@@ -20,10 +21,23 @@ from batchbus.ids import WHOLE
 from batchbus.job_table import JobTable
 from batchbus.jobs import Job, JobKey
 from batchbus.refusal import Code, Refused
+from batchbus_aggregator.daily_totals import UsedRun
 
 _PAGE_JOBS = 500
 _ROWS_AT_ONCE = 1000
 _SERIAL_BITS = 24
+# These say that the disk or another process is in the way. Any other error says that the file is damaged.
+_PASSING = frozenset(
+    (
+        sqlite3.SQLITE_BUSY,
+        sqlite3.SQLITE_CANTOPEN,
+        sqlite3.SQLITE_FULL,
+        sqlite3.SQLITE_IOERR,
+        sqlite3.SQLITE_LOCKED,
+        sqlite3.SQLITE_NOMEM,
+        sqlite3.SQLITE_READONLY,
+    )
+)
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
@@ -60,6 +74,15 @@ class Record(Struct, gc=False):
         """If not, the job was queued again."""
         return self.job.outcome is not None and self.job.outcome.cause != "stopped"
 
+    def used(self) -> UsedRun | None:
+        job, run, outcome = self.job, self.job.run, self.job.outcome
+        if run is None or outcome is None:
+            return None
+        payer, usage = (job.origin.user, job.spec.project, job.request.queue), run.usage
+        times = job.origin.time, run.started, job.modified
+        held = usage.get("ncpus", 0), usage.get("ngpus", 0), float(usage.get("mem", 0))
+        return UsedRun(*payer, self.final, outcome.succeeded, *times, *held, outcome.cput)
+
 
 class _Page(Struct):
     table: JobTable
@@ -79,24 +102,43 @@ def cursor_of(serial: int) -> tuple[int, int]:
     return serial >> _SERIAL_BITS, serial & ((1 << _SERIAL_BITS) - 1)
 
 
+class Damaged(Refused):
+    """Clients ask again, by when it has been built anew."""
+
+    def __init__(self, error: object) -> None:
+        super().__init__(Code.UNAVAILABLE, f"the index of finished jobs is damaged, and is being built again: {error}")
+
+
 class Archive:
+    """Once anything has found it damaged, `damage` says how."""
+
     def __init__(self, path: str = ":memory:") -> None:
         self.path = path
-        self._db = sqlite3.connect(path)
-        self._db.executescript(_SCHEMA)
-        self.marks: dict[str, Any] = dict(self._db.execute("SELECT name, value FROM marks"))
+        self.damage: Damaged | None = None
+        with self._using():
+            self._db = _connect(path)
+            self._db.executescript(_SCHEMA)
+            self.marks: dict[str, Any] = dict(self._db.execute("SELECT name, value FROM marks"))
         self.position: int = self.marks.get("position", 0)  # How much of DECIDED it has.
         self._pending: list[Record] = []
         self._pending_jobs: dict[JobKey, Record] = {}
         self._page = lru_cache(16)(self._read_page)
 
+    @property
+    def expired_before(self) -> float:
+        """It has all that ended since then."""
+        return float(self.marks.get("expired", 0))
+
+    def note_expired(self, before: float) -> None:
+        self.marks["expired"] = max(self.expired_before, before)
+
     def close(self) -> None:
         self._db.close()
 
-    def add(self, position: int, records: list[Record]) -> None:
+    def add(self, position: int, term: str, records: list[Record]) -> None:
         """All of one batch of DECIDED."""
         if position > self.position:
-            self.position = position
+            self.position, self.marks["term"] = position, term
             self._pending += records
             self._pending_jobs.update((record.job.key, record) for record in records if record.final)
 
@@ -118,6 +160,7 @@ class Archive:
 
     def expire(self, before: float) -> None:
         """A little at a time, so that reads are not held up."""
+        self.note_expired(before)
         with self._writing():
             old = self._db.execute("SELECT page, first, last FROM pages WHERE ended < ? LIMIT 100", [before]).fetchall()
             self._db.executemany("DELETE FROM records WHERE page = ? AND serial BETWEEN ? AND ?", old)
@@ -128,18 +171,33 @@ class Archive:
         self.flush()
         found: list[tuple[int, bytes]] = []
         query = "SELECT last, data FROM pages WHERE last > ? AND first < ? ORDER BY last, first"
-        for last, data in self._db.execute(query, [after, before]):
-            if found and (size := size - len(data)) < 0:
-                break
-            found.append((last, data))
+        with self._using():
+            for last, data in self._db.execute(query, [after, before]):
+                if found and (size := size - len(data)) < 0:
+                    break
+                zlib.decompress(data)  # For its checksum: damage must not spread to the store.
+                found.append((last, data))
         return found
 
     def find(self, number: int, index: int = WHOLE) -> Record | None:
         if record := self._pending_jobs.get((number, index)):
             return record
         query = "SELECT page, place FROM records WHERE final AND job = ? AND member = ?"
-        row = self._db.execute(query, [number, index]).fetchone()
+        with self._using():
+            row = self._db.execute(query, [number, index]).fetchone()
         return self._page(row[0])[int(row[1])] if row else None
+
+    def used_runs(self, through: int) -> Iterator[UsedRun]:
+        """Those that ended up to that position of DECIDED."""
+        query = f"SELECT {', '.join(UsedRun.__struct_fields__)} FROM records WHERE started IS NOT NULL AND serial < ?"
+        with self._using():
+            yield from starmap(UsedRun, self._db.execute(query, [serial_of(through + 1)]))
+
+    async def check(self) -> None:
+        """For damage that would make a query miss rows, and raise nothing."""
+        ((verdict,),) = await self.slow_query("PRAGMA integrity_check(1)", {})
+        if verdict != "ok":
+            self.damage = Damaged(verdict)
 
     def first_since(self, moment: float) -> int | None:
         """The serial of the first record since then."""
@@ -159,7 +217,8 @@ class Archive:
     def query(self, sql: str, values: dict[str, Any]) -> list[Any]:
         if self._pending:
             self.flush()
-        return self._db.execute(sql, values).fetchall()
+        with self._using():
+            return self._db.execute(sql, values).fetchall()
 
     async def slow_query(self, sql: str, values: dict[str, Any]) -> list[Any]:
         """For one that may read the whole history. Other reads go on meanwhile."""
@@ -168,27 +227,44 @@ class Archive:
         self.flush()
 
         def read() -> list[Any]:
-            with closing(sqlite3.connect(self.path)) as db:
+            with closing(_connect(self.path)) as db:
                 return db.execute(sql, values).fetchall()
 
-        return await asyncio.to_thread(read)
+        with self._using():
+            return await asyncio.to_thread(read)
+
+    @contextmanager
+    def _using(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.DatabaseError, zlib.error, msgspec.DecodeError, UnicodeDecodeError) as error:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _PASSING:
+                raise Refused(Code.UNAVAILABLE, f"the aggregator cannot use its history: {error}") from None
+            self.damage = Damaged(error)
+            raise self.damage from None
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        try:
-            with self._db:
-                yield
-        except sqlite3.OperationalError as error:
-            raise Refused(Code.UNAVAILABLE, f"the aggregator cannot store its history: {error}") from None
+        with self._using(), self._db:
+            yield
 
     def _insert(self, records: list[Record], data: bytes) -> None:
-        head = records[0].serial, records[-1].serial, records[-1].job.modified, data
+        head = records[0].serial, records[-1].serial, max(record.job.modified for record in records), data
         page = self._db.execute("INSERT INTO pages VALUES (NULL, ?, ?, ?, ?)", head).lastrowid
         rows = [_row(record, page, place) for place, record in enumerate(records)]
         self._db.executemany(f"REPLACE INTO records VALUES ({', '.join('?' * len(rows[0]))})", rows)
 
     def _read_page(self, page: int) -> list[Record]:
-        return _decoded(self._db.execute("SELECT data FROM pages WHERE page = ?", [page]).fetchone()[0])
+        with self._using():
+            row = self._db.execute("SELECT data FROM pages WHERE page = ?", [page]).fetchone()
+            return _decoded(row[0] if row else b"")
+
+
+def _connect(path: str) -> sqlite3.Connection:
+    db = sqlite3.connect(path)
+    # A large sort would go to a temporary folder, and a container may have none.
+    db.execute("PRAGMA temp_store = MEMORY")
+    return db
 
 
 def _row(record: Record, page: int | None, place: int) -> tuple[object, ...]:

@@ -29,6 +29,7 @@ from batchbus_aggregator.history import expire_history, publish_history
 log = structlog.get_logger()
 _LOOK_SECONDS = 0.5
 _LONGEST_SECONDS = 3600
+_AFTER_A_FAULT_SECONDS = 30
 # A snapshot costs about as much for each thing in it as the replay of one event, and is taken this many times rarer.
 _EVENTS_FOR_EACH = 4
 
@@ -59,12 +60,15 @@ class Compactor:
             except (NoReply, JetStreamError, Refused) as error:
                 log.warning("cannot take a snapshot now", error=str(error))
                 await asyncio.sleep(2)
+            except Exception as error:
+                follower.picture.on_fault("snapshot", "no snapshot was taken, so the streams grow", error)
+                await asyncio.sleep(_AFTER_A_FAULT_SECONDS)
 
     async def _compact(self) -> None:
         picture = self._follower.picture
         newest = max((stored.at.decided for stored in await self._newest(1)), default=0)
         # One that another replica has taken since will do.
-        if newest <= self._position and newest < picture.position:
+        if newest <= self._position and newest < picture.position and not picture.flawed:
             await self._take(newest)
         kept = await self._newest(2)
         self._position = kept[0].at.decided if kept else 0
@@ -77,16 +81,20 @@ class Compactor:
             for stored in await list_snapshots(self._bus):
                 if stored not in kept and stored.at < kept[0].at:
                     await drop_snapshot(self._bus, stored)
-        await expire_history(self._bus, time.time() - picture.state.catalog.history)
 
     async def _take(self, previous: int) -> None:
         follower, picture, began = self._follower, self._follower.picture, time.monotonic()
         at, image = follower.positions, msgspec.msgpack.encode(StateImage.of(picture.state))
-        snapshot = Snapshot(FORMAT, at, image, follower.ledger.image(), picture.views_image())
+        snapshot = Snapshot(FORMAT, at, image, follower.ledger.image(began), picture.views_image())
+        expired_before = picture.archive.expired_before
+        # The streams are trimmed behind it, so one that cannot be read back would lose them.
+        await asyncio.to_thread(_read_back, snapshot)
         await publish_history(self._bus, picture.archive, previous, at.decided)
         data = await asyncio.to_thread(encode_snapshot, snapshot)
         await store_snapshot(self._bus, at, data)
         log.info("snapshot stored", position=at.decided, bytes=len(data), seconds=round(time.monotonic() - began, 3))
+        # No further than the snapshot says, from which a new replica learns how far history goes back.
+        await expire_history(self._bus, expired_before)
 
     async def _newest(self, count: int) -> list[Stored]:
         """Of those that have been read back whole, and no two at one position."""
@@ -96,3 +104,7 @@ class Compactor:
             if wanted and await fetch_snapshot(self._bus, stored):
                 found.append(stored)
         return found
+
+
+def _read_back(snapshot: Snapshot) -> None:
+    msgspec.msgpack.decode(snapshot.state_image, type=StateImage)

@@ -10,6 +10,7 @@ from batchbus.refusal import Code, Refused
 from batchbus_aggregator.accounting import usage
 from batchbus_aggregator.explaining import explain
 from batchbus_aggregator.follower import Follower
+from batchbus_aggregator.health import HealthWatch
 from batchbus_aggregator.listing import Listing
 from batchbus_aggregator.lml.desk import LmlDesk
 from batchbus_aggregator.pages import history_page, job_page, node_page, reservation_page
@@ -18,10 +19,12 @@ from batchbus_aggregator.waits import wait_for
 from batchbus_aggregator.watching import cursor_at, events_after
 
 _ESTIMATE_SECONDS = 5
+_STATUS_SECONDS = 2
 
 
 class Desk:
-    def __init__(self, follower: Follower, web_url: str) -> None:
+    def __init__(self, follower: Follower, health: HealthWatch, web_url: str) -> None:
+        self._health = health
         self._follower = follower
         self._web_url = web_url
         self._listing = Listing(follower)
@@ -56,8 +59,14 @@ class Desk:
         return reservation_page(await self._follower.current(), query)
 
     async def _status(self, caller: Caller, query: api.Message) -> api.Status:
-        await self._follower.ask_services()
-        return status_view(await self._follower.current(), self._follower.roster.views())
+        """It must answer when the streams do not, which is when it is most wanted."""
+        follower = self._follower
+        await follower.ask_services()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STATUS_SECONDS):
+                await follower.current()
+        health = await self._health.look()
+        return status_view(follower.picture, follower.roster.views(), health)
 
     async def _site(self, caller: Caller, query: api.SiteQuery) -> api.SiteView:
         picture = await self._follower.current()
@@ -75,7 +84,7 @@ class Desk:
         return history_page(await self._follower.current(), query)
 
     async def _watch(self, caller: Caller, watch: api.Watch) -> api.Watched:
-        asked, picture = time.time(), await self._follower.current()
+        asked, picture = self._follower.clock.now(), await self._follower.current()
         watched = events_after(picture, caller.name, watch.after or cursor_at(picture, asked - watch.ago))
         with suppress(TimeoutError):
             async with asyncio.timeout(watch.timeout):

@@ -8,7 +8,7 @@ from batchbus import events
 from batchbus.api import Explanation, Happening
 from batchbus.ids import WHOLE
 from batchbus.jobs import DELETED_STATUS, NO_LIMIT, Job, JobKey, Outcome
-from batchbus.reasons import OnHold, QueueGone, QueueStopped, ServiceDown, clock
+from batchbus.reasons import NotKnown, OnHold, QueueGone, QueueStopped, ServiceDown, clock
 from batchbus.refusal import Code, Refused
 from batchbus.scheduling.decisions import Decisions
 from batchbus.scheduling.scheduler import Scheduler
@@ -20,6 +20,7 @@ from batchbus_aggregator.views import JobViews, ending
 
 _STARTS_PER_STEP = 500
 _REVIEWS_PER_STEP = 5000
+_NO_TIME_HELPS = OnHold | QueueGone | QueueStopped | ServiceDown | NotKnown
 _NO_ESTIMATE = "Its start cannot be estimated: "
 
 
@@ -105,7 +106,7 @@ class Explainer:
 
     def needs_estimate(self, job: Job) -> bool:
         """Whether it waits for something that time alone may bring."""
-        if not waits(job) or isinstance(self.views.reason(job), OnHold | QueueGone | QueueStopped | ServiceDown):
+        if not job.waits or isinstance(self.views.reason(job), _NO_TIME_HELPS):
             return False
         key = job.origin.user, job.spec.project, id(job.request)
         if key not in self._never:
@@ -115,7 +116,7 @@ class Explainer:
     def explanation(self, job: Job, full: bool = False) -> Explanation:
         """All but what takes a look ahead."""
         explanation = Explanation(self.views.view(job, full), _history(self._picture, job))
-        if waits(job) and not self.needs_estimate(job):
+        if job.waits and not self.needs_estimate(job):
             explanation.estimate = _NO_ESTIMATE + "it will not start until that changes."
         return explanation
 
@@ -134,10 +135,6 @@ def one_job(picture: Picture, job_id: str) -> Job:
     if len(indices) > 1:
         raise Refused(Code.BAD_VALUE, f"{job_id[:80]} names several members", "name one, or the whole array")
     return picture.member(job, indices.first())
-
-
-def waits(job: Job) -> bool:
-    return not (job.outcome or job.run or (job.members and not job.members.waiting))
 
 
 def _improve(ahead: LookAhead, job: Job, explanation: Explanation) -> Iterator[None]:

@@ -13,7 +13,9 @@ from batchbus import subjects
 from batchbus.bus import Bus, Message
 from batchbus.calculator import normalise_request
 from batchbus.events import Command, Decision, Submitted, Verdict
+from batchbus.formats import LostData
 from batchbus.jobs import Job
+from batchbus.lineage import Mark
 from batchbus.orders import Report
 from batchbus.refusal import Refused
 from batchbus.runtime import first_of, is_active
@@ -23,6 +25,7 @@ from batchbus.vitals import Vitals
 from batchbus_aggregator.archive import Archive
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.roster import Roster
+from batchbus_aggregator.skew import Skew
 
 log = structlog.get_logger()
 _EVENTS_FOR_A_BATCH, _BYTES_FOR_AN_EVENT = 4, 2000
@@ -44,12 +47,16 @@ class _Undecided(Struct):
 
 class Follower:
     def __init__(self, bus: Bus, snapshot: Snapshot, archive: Archive, vitals: Vitals) -> None:
-        self.picture = Picture(archive, snapshot)
+        self.picture = Picture(archive, vitals.clock.now(), snapshot, vitals.faults.record)
+        self.clock = vitals.clock
         self.positions = snapshot.at
-        self.ledger = snapshot.ledger(self.picture.state.last_id)  # For the routers, in the next snapshot.
+        self.ledger = snapshot.ledger(
+            self.picture.state.last_id, time.monotonic()
+        )  # For the routers, in the next snapshot.
         self.work = 0  # What a replay of all that it has read would cost, in events.
         self.picture.listeners.append(self._on_change)
-        self.roster = Roster()
+        self.skew = Skew()
+        self.roster = Roster(self.skew)
         self.ready = asyncio.Event()
         self._bus = bus
         self._decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided, snapshot.at.decided)
@@ -58,11 +65,15 @@ class Follower:
         self._progress = asyncio.Event()
         self._watched: dict[int | str, asyncio.Event] = {}  # By a job's number, or by its owner.
         self._unstored = False
+        self._seen = Mark(archive.position, archive.marks.get("term", ""))  # By this replica before it started.
+        self._decided.expect(archive.position)
         vitals.watch(self._decided)
 
     async def follow(self) -> None:
         async def follow_the_rest() -> None:
             await self._decided.catch_up()
+            if self.picture.state.lineage.lacks(self._seen, self._decided.position):
+                raise LostData(f"history has position {self._seen.position} of DECIDED, which is gone")
             self._admitted.position = self.positions.admitted
             await self._bus.subscribe(subjects.node("*", "heartbeat"), self._on_heartbeat)
             await self._bus.subscribe(subjects.pulse("*", "*"), self.roster.hear)
@@ -75,7 +86,7 @@ class Follower:
 
     async def current(self) -> Picture:
         await asyncio.gather(self._admitted.catch_up(), self._decided.catch_up())
-        position = self._admitted.position
+        position = self._admitted.whole
         if self.positions.admitted < position:
             # What has been stuck for a while is not waited for again.
             patience = self._undecided[0].seen + _DRAIN_SECONDS - time.monotonic()
@@ -88,7 +99,7 @@ class Follower:
             if all(self.picture.services.values()):
                 await self.ask_services()
             self._show_undecided()
-        self.picture.now = time.time()
+        self.picture.now = self.clock.now()
         return self.picture
 
     async def change_of(self, number_or_owner: int | str) -> None:
@@ -105,33 +116,43 @@ class Follower:
             await self.ask_services()
 
     async def _keep_history(self) -> None:
-        while True:
+        archive = self.picture.archive
+        with suppress(Refused):
+            await archive.check()
+        while not archive.damage:
             await asyncio.sleep(_FLUSH_SECONDS)
-            self._store_history()
+            self.store_history()
+        raise archive.damage
 
-    def _store_history(self) -> None:
+    def store_history(self) -> None:
         picture = self.picture
         try:
-            picture.archive.expire(time.time() - picture.state.catalog.history)
+            if (cutoff := self.clock.surely_older(picture.state.catalog.history)) is not None:
+                picture.archive.expire(cutoff)
             picture.archive.flush()
         except Refused as refused:
             if not self._unstored:
                 log.error("history is held in memory for now", error=str(refused))
             self._unstored = True
+        except Exception as error:
+            picture.on_fault("history", "finished jobs are held in memory", error)
         else:
             self._unstored = False
 
     def _show_undecided(self) -> None:
-        state = self.picture.state
         for batch in self._undecided:
             for command in map(_COMMANDS.decode, batch.events):
                 if isinstance(command, Submitted):
-                    requests = command.bundle.requests
-                    requests[:] = [
-                        normalise_request(request, state.catalog.allocation_for(request.queue)) for request in requests
-                    ]
-                    self.picture.undecided.update((job.id, job) for job in state.jobs_in(command))
+                    try:
+                        self._show(command)
+                    except Exception as error:
+                        self.picture.on_fault("view", f"job {command.first} is shown only once it is decided", error)
             batch.events = []
+
+    def _show(self, submitted: Submitted) -> None:
+        state, requests = self.picture.state, submitted.bundle.requests
+        requests[:] = [normalise_request(request, state.catalog.allocation_for(request.queue)) for request in requests]
+        self.picture.undecided.update((job.id, job) for job in state.jobs_in(submitted))
 
     def _on_admitted(self, batch: Batch[Raw]) -> None:
         if self._admitted.position > self.positions.admitted:
@@ -141,15 +162,16 @@ class Follower:
         picture = self.picture
         picture.apply(batch.events, batch.time, self._decided.position)
         if picture.archive.backlog > _FLUSH_RECORDS and not self.ready.is_set():
-            self._store_history()
+            self.store_history()
         self.positions = Positions(self._decided.position, batch.admitted, batch.planned)
         self.work += _EVENTS_FOR_A_BATCH + len(batch.events)
+        now = time.monotonic()
         for event in batch.events:
             if type(event) is Submitted:
-                self.ledger.admitted(event)
+                self.ledger.admitted(event, now)
                 self.work += len(event.bundle.entries) + sum(map(len, event.bundle.blobs)) // _BYTES_FOR_AN_EVENT
             elif type(event) is Verdict:
-                self.ledger.decided(event)
+                self.ledger.decided(event, now)
         self.ledger.reached(picture.state.last_id)
         while self._undecided and self._undecided[0].position <= self.positions.admitted:
             self._undecided.popleft()
@@ -164,5 +186,6 @@ class Follower:
 
     def _on_heartbeat(self, message: Message) -> None:
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            holding = _REPORTS.decode(message.data).holding
-            self.picture.usage[subjects.name_in(message.subject)] = {held.attempt: held for held in holding}
+            report, node = _REPORTS.decode(message.data), subjects.name_in(message.subject)
+            self.picture.usage[node] = {held.attempt: held for held in report.holding}
+            self.skew.hear(f"node {node}", report.clock)

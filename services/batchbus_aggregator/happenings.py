@@ -4,7 +4,8 @@ from typing import assert_never
 
 from batchbus import events
 from batchbus.api import Happening
-from batchbus.jobs import Job, Run
+from batchbus.jobs import Job, Run, SystemHold
+from batchbus.reasons import hold_in_words
 
 Notable = events.Altered | events.Held | events.Stopping | events.Signalled | events.Requeued
 
@@ -28,6 +29,8 @@ def happenings_of(event: Notable, job: Job, time: float) -> list[Happening]:
                 name for name in job.spec.__struct_fields__ if getattr(job.spec, name) != getattr(event.spec, name)
             ]
             text = f"altered by {event.by}: {', '.join(changes)[:200] or 'no change'}"
+        case events.Held(why=SystemHold() as why):
+            text = f"held, as {hold_in_words(why)}"
         case events.Held():
             text = f"{'held' if len(event.holds) > len(job.holds) else 'released'} by {event.by}"
         case events.Stopping():

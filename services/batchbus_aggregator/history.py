@@ -1,9 +1,7 @@
 """The stream HISTORY, which has the archive's pages once DECIDED no longer has their events."""
 
-import datetime
 import itertools
 import os
-import sqlite3
 import zlib
 from functools import cache
 from pathlib import Path
@@ -14,13 +12,15 @@ from msgspec import Struct
 
 from batchbus import folder, subjects
 from batchbus.bus import Bus, Message
-from batchbus.formats import FORMAT, BrokenStore, check_head
-from batchbus.jetstream import call, persistently, read_stored, stream_info
+from batchbus.faults import OnFault
+from batchbus.formats import FORMAT, BrokenStore, LostData, check_head
+from batchbus.jetstream import call, hole, persistently, read_stored, stream_info
 from batchbus.subjects import DECIDED, HISTORY
-from batchbus_aggregator.archive import Archive, serial_of
+from batchbus_aggregator.archive import Archive, Damaged, serial_of
 
 log = structlog.get_logger()
 _MESSAGE_BYTES = 2 << 20
+_INDEX_LAYOUT = 1  # An index with another is built again.
 
 
 class _Pages(Struct, array_like=True):
@@ -29,28 +29,45 @@ class _Pages(Struct, array_like=True):
     pages: list[bytes]
 
 
-async def open_archive(bus: Bus, position: int) -> Archive:
-    """This replica's own, with all that ended up to that position of DECIDED."""
+async def open_archive(bus: Bus, position: int, on_fault: OnFault) -> Archive:
+    """This replica's own, with all that ended up to that position of DECIDED.
+
+    Damage to HISTORY costs the records that were there, and no job, so it is named and passed over.
+    """
     decided = await persistently(lambda: stream_info(bus, DECIDED))
-    archive = _local_archive(f"{FORMAT} {decided.created}", decided.state.last_seq)
+    archive = _local_archive(f"{_INDEX_LAYOUT} {decided.created}")
     expected = 0
+
+    def lost(error: Exception) -> None:
+        on_fault("history", "some finished jobs are missing from history", error)
 
     def take(sequence: int, message: Message) -> None:
         nonlocal expected
         if expected and sequence != expected:
-            raise BrokenStore(f"stream {HISTORY} has a hole: {sequence} follows {expected - 1}")
+            lost(BrokenStore(hole(HISTORY, expected, sequence - 1)))
         expected = sequence + 1
         try:
             check_head(f"stream {HISTORY}", message.data)
-            if (found := msgspec.msgpack.decode(message.data, type=_Pages)).last >= serial_of(archive.position + 1):
-                archive.flush(found.pages)
+            found = msgspec.msgpack.decode(message.data, type=_Pages)
+            for page in found.pages:
+                zlib.decompress(page)
         except (msgspec.DecodeError, zlib.error) as error:
-            raise BrokenStore(f"message {sequence} of stream {HISTORY} is damaged: {error}") from None
+            lost(BrokenStore(f"message {sequence} of stream {HISTORY} is damaged: {error}"))
+        else:
+            if found.last >= serial_of(archive.position + 1):
+                archive.flush(found.pages)
 
     if archive.position < position:
         log.info("building the index of finished jobs")
-        await read_stored(bus, HISTORY, take)
-        archive.position = position
+        try:
+            await read_stored(bus, HISTORY, take)
+        except LostData as error:
+            lost(BrokenStore(*error.args))
+        except Damaged:
+            archive.close()
+            discard_index()
+            return await open_archive(bus, position, on_fault)
+        archive.position, archive.marks["term"] = position, ""
     return archive
 
 
@@ -69,26 +86,28 @@ async def expire_history(bus: Bus, before: float) -> None:
         extent = (await stream_info(bus, HISTORY)).state
         if not 0 < extent.first_seq <= extent.last_seq:
             return
-        if datetime.datetime.fromisoformat(extent.first_ts).timestamp() >= before:
+        if extent.first_ts.timestamp() >= before:
             return
         await call(bus, f"STREAM.PURGE.{HISTORY}", seq=extent.first_seq + 1)
 
 
-def _local_archive(store: str, end: int) -> Archive:
+def discard_index() -> None:
+    for suffix in ("-wal", "-shm", ""):
+        Path(_own_file() + suffix).unlink(missing_ok=True)
+
+
+def _local_archive(store: str) -> Archive:
     """One that is damaged, or is of another store, is only a copy, and is started afresh."""
-    path = _own_file()
     try:
-        archive = Archive(path)
-        if archive.marks.setdefault("store", store) == store and archive.position <= end:
+        archive = Archive(_own_file())
+        if archive.marks.setdefault("store", store) == store:
             return archive
         archive.close()
-    except sqlite3.OperationalError:
-        raise
-    except sqlite3.DatabaseError as error:
-        log.warning("the index of finished jobs is damaged", error=str(error))
-    for suffix in ("-wal", "-shm", ""):
-        Path(path + suffix).unlink(missing_ok=True)
-    return _local_archive(store, end)
+    except Damaged as damage:
+        log.warning(str(damage))
+    discard_index()
+    (archive := Archive(_own_file())).marks["store"] = store
+    return archive
 
 
 @cache

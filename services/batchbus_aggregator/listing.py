@@ -66,7 +66,7 @@ class Listing:
         self._blocks, self._timed, self._changed = {}, {}, None
 
     def _update(self, picture: Picture) -> None:
-        picture.now, state = time.time(), picture.state
+        picture.now, state = self._follower.clock.now(), picture.state
         if self._unused:
             self._unused.cancel()
         self._unused = asyncio.get_running_loop().call_later(_UNUSED_SECONDS, self._forget)

@@ -3,13 +3,15 @@
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from batchbus import api
 from batchbus.jobs import Job
 from batchbus.vitals import COMMIT_BOUNDS
 from batchbus_aggregator.picture import Picture
@@ -22,7 +24,8 @@ _RESOURCES = ("ncpus", "mem", "ngpus")
 
 
 class Metrics(Collector):
-    def __init__(self, picture: Picture, roster: Roster) -> None:
+    def __init__(self, picture: Picture, roster: Roster, health: Callable[[], api.Health]) -> None:
+        self._health = health
         self._picture = picture
         self._roster = roster
         self._registry = CollectorRegistry()
@@ -39,6 +42,8 @@ class Metrics(Collector):
         yield from self._jobs()
         yield from self._nodes()
         yield from self._services()
+        yield from self._bus()
+        yield from self._alerts()
 
     def _changed(self, job: Job) -> None:
         if job.outcome and not job.members:
@@ -98,14 +103,50 @@ class Metrics(Collector):
         lag = GaugeMetricFamily("batchbus_lag_batches", "Stored batches that it has not acted on.", labels=labels)
         late = GaugeMetricFamily("batchbus_lag_seconds", "How long the oldest of those has waited.", labels=labels)
         commits = HistogramMetricFamily("batchbus_commit_seconds", "Until an append is on disk.", labels=labels)
-        for view, (_, _, pulse) in zip(self._roster.views(), self._roster.pulses(), strict=False):
+        healthy = GaugeMetricFamily("batchbus_replica_healthy", "0 if it is silent or cannot work.", labels=labels)
+        faults = CounterMetricFamily("batchbus_faults", "Bugs that it has contained.", labels=[*labels, "part"])
+        for replica in self._roster.replicas():
+            view, pulse = replica.view(), replica.pulse
             names = [view.service, view.replica, view.host]
             role.add_metric([*names, view.role], 1)
+            healthy.add_metric(names, not (replica.silent or view.trouble))
+            for part, count in view.faults.items():
+                faults.add_metric([*names, part], count)
             if view.service != "gate":
                 lag.add_metric(names, view.lag)
                 late.add_metric(names, view.lag_seconds)
                 commits.add_metric(names, _buckets(COMMIT_BOUNDS, pulse.commits), pulse.commit_seconds)
-        yield from (role, lag, late, commits)
+        yield from (role, healthy, faults, lag, late, commits)
+
+    def _bus(self) -> Iterator[Metric]:
+        health = self._health()
+        servers = GaugeMetricFamily("batchbus_nats_servers", "By whether they answer.", labels=["state"])
+        for state, up in (("up", True), ("down", False)):
+            servers.add_metric([state], sum(server.up == up for server in health.servers))
+        replicas = GaugeMetricFamily("batchbus_stream_replicas", "By whether they keep up.", labels=["stream", "state"])
+        sizes = GaugeMetricFamily("batchbus_stream_bytes", "Of one replica.", labels=["stream"])
+        for stream in health.streams:
+            replicas.add_metric([stream.name, "current"], stream.current)
+            replicas.add_metric([stream.name, "missing"], stream.replicas - stream.current)
+            sizes.add_metric([stream.name], stream.bytes)
+        free = GaugeMetricFamily("batchbus_store_free_bytes", "On the store's disk.", labels=["host"])
+        total = GaugeMetricFamily("batchbus_store_disk_bytes", "The size of the store's disk.", labels=["host"])
+        for disk in health.disks:
+            free.add_metric([disk.host], disk.free)
+            total.add_metric([disk.host], disk.total)
+        yield from (servers, replicas, sizes, free, total)
+
+    def _alerts(self) -> Iterator[Metric]:
+        health = self._health()
+        counts = Counter((alert.kind, alert.critical) for alert in health.alerts)
+        alerts = GaugeMetricFamily("batchbus_alerts", "As batchbus status lists them.", labels=["kind", "severity"])
+        for kind in get_args(api.AlertKind):
+            alerts.add_metric([kind, "critical"], counts[kind, True])
+            alerts.add_metric([kind, "warning"], counts[kind, False])
+        yield alerts
+        yield GaugeMetricFamily(
+            "batchbus_clock_skew_seconds", "Of the clock furthest from the rest.", health.clock_skew
+        )
 
 
 def _buckets(bounds: tuple[float, ...], counts: list[int]) -> list[tuple[str, float]]:

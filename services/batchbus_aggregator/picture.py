@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from batchbus import events, limits
 from batchbus.api import Happening, SiteVersion
 from batchbus.dependencies import Fate
+from batchbus.faults import OnFault, reraise
 from batchbus.ids import WHOLE, format_id, parse_id
 from batchbus.indices import Effort, Indices
 from batchbus.jobs import Job, Outcome
@@ -20,6 +21,7 @@ from batchbus.orders import Attempt, Holding
 from batchbus.refusal import Code, Refused
 from batchbus.snapshots import Snapshot
 from batchbus_aggregator.archive import ENDED_SINCE, WHOLE_JOBS, Archive, Record, serial_of
+from batchbus_aggregator.daily_totals import DailyTotals, TotalsImage
 from batchbus_aggregator.happenings import Notable, happenings_of
 
 _MOST_HAPPENINGS = 1000
@@ -53,17 +55,23 @@ class Site(msgspec.Struct):
 class _Views(msgspec.Struct):
     sites: list[Site]
     happenings: dict[int, dict[int, list[Happening]]]
+    totals: TotalsImage | None = None
+    expired_before: float = 0.0  # HISTORY may lack what ended before this.
 
 
 class Picture:
-    def __init__(self, archive: Archive, snapshot: Snapshot | None = None) -> None:
+    def __init__(
+        self, archive: Archive, now: float, snapshot: Snapshot | None = None, on_fault: OnFault = reraise
+    ) -> None:
         snapshot = snapshot or Snapshot()
         views = msgspec.msgpack.decode(snapshot.views, type=_Views) if snapshot.views else _Views([], {})
         self.archive = archive
         self.state = snapshot.state()
         self.state.on_change = self._changed
         self.listeners: list[Callable[[Job], None]] = []  # They hear of every job that an event touches.
-        self.now = 0.0
+        self.on_fault = on_fault
+        self.flawed = False  # An event could not be folded, so no snapshot may be taken of this.
+        self.now = now
         self.position = snapshot.at.decided  # In DECIDED.
         self.undecided: dict[int, Job] = {}  # Acknowledged, and not yet in DECIDED.
         self.usage: dict[str, dict[Attempt, Holding]] = {}  # From each node's last heartbeat.
@@ -75,25 +83,35 @@ class Picture:
         self._records: list[Record] = []
         self._serial = 0
         self._owned: dict[str, dict[int, Job]] | None = None  # Each user's live jobs, once someone has asked.
+        archive.note_expired(views.expired_before)
+        self.totals = DailyTotals(views.totals) if views.totals else self._first_totals()
 
     def apply(self, decisions: Iterable[events.Decision], time: float, position: int) -> None:
         """One batch of DECIDED."""
         state = self.state
+        if not self.position:
+            self.totals = DailyTotals.starting(time)
         self.position, self._serial = position, serial_of(position)
         for event in decisions:
-            if type(event) in _NOTABLE:
-                assert isinstance(event, Notable)
-                self._note(event, time)
-            elif type(event) is events.CatalogChanged:
-                entry, catalog = SiteVersion(event.catalog.version, time, event.by), event.catalog
-                self.sites = [*self.sites[1 - _MOST_SITES :], Site(entry, catalog.source, catalog.condor_config)]
-            state.apply(event, time)
-        self.archive.add(position, self._records)
+            if type(event) in _NOTABLE or type(event) is events.CatalogChanged:
+                try:
+                    self._note(event, time)
+                except Exception as error:
+                    self.on_fault("view", f"history lacks an event {type(event).__name__}", error)
+            if not state.follow(event, time, self.on_fault):
+                self.flawed = True
+        self.archive.add(position, state.lineage.term, self._records)
         self._records = []
 
     def views_image(self) -> bytes:
         """What a snapshot must hold besides the state."""
-        return msgspec.msgpack.encode(_Views(self.sites, self.happenings))
+        views = _Views(self.sites, self.happenings, self.totals.image(), self.archive.expired_before)
+        return msgspec.msgpack.encode(views)
+
+    @property
+    def kept_since(self) -> float:
+        """History has every job that ended since then. That is the window, unless it has yet to be trimmed to it."""
+        return max(self.archive.expired_before, min(self.now - self.state.catalog.history, self.totals.since))
 
     @property
     def last_id(self) -> int:
@@ -123,7 +141,7 @@ class Picture:
         server = self.state.catalog.name
         number, ranges = parse_id(text, server)
         job = self.job(number)
-        if job is None and 0 < number <= self.state.last_id:
+        if job is None and self.state.has_had(number):
             raise Refused(Code.UNKNOWN_JOB, f"Unknown Job Id {format_id(number, server)}", "history no longer has it")
         if job is None:
             raise unknown_job(number, server)
@@ -179,7 +197,23 @@ class Picture:
             return None
         return self.usage.get(job.run.slots[0].node, {}).get(Attempt(job.id, job.index, job.attempts))
 
-    def _note(self, event: Notable, time: float) -> None:
+    def _first_totals(self) -> DailyTotals:
+        """A snapshot of format 1 has none, so they begin with what history still has."""
+        if not self.position:
+            return DailyTotals.starting(self.now)
+        self.archive.note_expired(max(self.now - self.state.catalog.history, 0))
+        totals = DailyTotals.starting(self.archive.expired_before)
+        totals.since = totals.edge_after(self.archive.expired_before)
+        for run in self.archive.used_runs(self.position):
+            totals.add(run)
+        return totals
+
+    def _note(self, event: events.Decision, time: float) -> None:
+        if isinstance(event, events.CatalogChanged):
+            entry, catalog = SiteVersion(event.catalog.version, time, event.by), event.catalog
+            self.sites = [*self.sites[1 - _MOST_SITES :], Site(entry, catalog.source, catalog.condor_config)]
+            return
+        assert isinstance(event, Notable)
         index = getattr(event, "index", WHOLE)
         job = self.state.running.get((event.job, index)) or self.state.jobs[event.job]
         history = self.happenings.setdefault(event.job, {}).setdefault(index, [])
@@ -188,6 +222,15 @@ class Picture:
             self._record(replace(job, script=None, modified=time, outcome=_REQUEUED), [])
 
     def _changed(self, job: Job) -> None:
+        """It is called in the middle of the fold, which must not be cut short."""
+        try:
+            self._follow_change(job)
+            for listener in self.listeners:
+                listener(job)
+        except Exception as error:
+            self.on_fault("view", f"a change of job {job.id} may not be shown everywhere", error)
+
+    def _follow_change(self, job: Job) -> None:
         if self.undecided:
             self.undecided.pop(job.id, None)
         if self._owned is not None and job.index == WHOLE:
@@ -207,8 +250,9 @@ class Picture:
             self._record(job, self.happenings.pop(job.id).get(WHOLE, []))
         else:
             self._record(job, self.happenings[job.id].pop(job.index, []))
-        for listener in self.listeners:
-            listener(job)
 
     def _record(self, job: Job, history: list[Happening]) -> None:
-        self._records.append(Record(serial_of(self.position, _FIRST_RECORD + len(self._records)), job, history))
+        record = Record(serial_of(self.position, _FIRST_RECORD + len(self._records)), job, history)
+        self._records.append(record)
+        if run := record.used():
+            self.totals.add(run)

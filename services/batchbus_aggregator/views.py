@@ -11,10 +11,13 @@ import msgspec
 
 from batchbus import api
 from batchbus.catalog import Queue
+from batchbus.faults import fault_in_words
 from batchbus.ids import WHOLE, format_id, format_indices
-from batchbus.jobs import Job, Outcome, Run, output_path
+from batchbus.jobs import Blob, Job, Outcome, Run, Spec, output_path
 from batchbus.nodes import Node
-from batchbus.reasons import Reason, ServiceDown, in_words
+from batchbus.reasons import NotKnown, Reason, ServiceDown, in_words
+from batchbus.refusal import Refused
+from batchbus.request import Chunk, Request
 from batchbus.resources import resource_list
 from batchbus.values import Value, format_duration
 from batchbus.waiting import own_obstacle, shared_obstacle
@@ -43,6 +46,27 @@ class JobViews:
         return "H" if letter == "Q" and not self._catalog.runs_jobs(job.request.queue) else letter
 
     def view(self, job: Job, full: bool = False, size: bool = False) -> api.JobView:
+        try:
+            return self._view(job, full, size)
+        except Refused:
+            raise
+        except Exception as error:
+            # It must still be listed: workflow tools take a job that is missing for one that has finished.
+            self._picture.on_fault("view", f"job {job.id} is shown in part", error)
+            return self._bare_view(job, fault_in_words(error), full, size)
+
+    def _bare_view(self, job: Job, error: str, full: bool, size: bool) -> api.JobView:
+        request = Request(job.request.queue, [Chunk()])
+        bare = Job(job.id, job.origin, Spec(job.spec.name), request, None, Blob(b"{}"), job.modified, job.index)
+        name, comment = job.name_on(self._catalog.name), f"Job cannot be shown in full: a fault in batchbus ({error})"
+        view = api.JobView(name, job.spec.name, job.origin.user, request.queue, job.letter(self._picture.now), comment)
+        if job.outcome:
+            view.cause, view.exit_status = job.outcome.cause, job.outcome.exit_status
+        view.size = self._size(bare) if size else None
+        view.detail = self._detail(bare, name) if full else None
+        return view
+
+    def _view(self, job: Job, full: bool, size: bool) -> api.JobView:
         name, queue = job.name_on(self._catalog.name), job.request.queue
         view = api.JobView(name, job.spec.name, job.origin.user, queue, self.letter(job), self.comment(job))
         if outcome := job.outcome:
@@ -65,6 +89,14 @@ class JobViews:
         if job.id in picture.undecided:
             down = [name for name, active in picture.services.items() if not active]
             return ServiceDown(down[0] if down else "planner or the negotiator")
+        try:
+            return self._obstacle(job)
+        except Exception as error:
+            picture.on_fault("view", f"job {job.id} is shown without its reason", error)
+            return NotKnown(fault_in_words(error))
+
+    def _obstacle(self, job: Job) -> Reason:
+        picture = self._picture
         if own := own_obstacle(picture.state.jobs[job.id], picture.now):
             return own
         key = job.origin.user, job.spec.project, id(job.request)
@@ -154,6 +186,7 @@ class JobViews:
             stderr=output_path(spec, origin.workdir, name, "e"),
             holds=job.holds + "s" * (bool(job.unmet) and "s" not in job.holds),
             attempts=job.attempts,
+            held_for=job.system_hold.cause if job.system_hold else None,
             depend=",".join(":".join([kind, *ids]) for kind, ids in depend.items()),
             slots=self._slots(job),
             **dict(zip(_AS_IN_SPEC, _from_spec(spec), strict=True)),
@@ -253,7 +286,7 @@ def node_view(picture: Picture, node: Node) -> api.NodeView:
     )
 
 
-def status_view(picture: Picture, replicas: list[api.ReplicaView]) -> api.Status:
+def status_view(picture: Picture, replicas: list[api.ReplicaView], health: api.Health) -> api.Status:
     catalog = picture.state.catalog
     reserved = (
         Queue(f"R{item.id}", users=item.definition.users, started=bool(item.held_at(picture.now)))
@@ -280,7 +313,9 @@ def status_view(picture: Picture, replicas: list[api.ReplicaView]) -> api.Status
             api.QueueView(name, queue.enabled, queue.started, queue.route_to, queue.users, states[name], tables)
         )
     nodes = node_counts(picture)
-    return api.Status(catalog.name, catalog.default_queue, catalog.version, picture.services, queues, nodes, replicas)
+    return api.Status(
+        catalog.name, catalog.default_queue, catalog.version, picture.services, queues, nodes, replicas, health
+    )
 
 
 def node_counts(picture: Picture) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from typing import Any
 
 import click
 
@@ -9,6 +10,7 @@ from batchbus.refusal import Code, Refused, printable
 from batchbus_cli.gate import Gate
 from batchbus_cli.output import clock, json_option, note, report, table
 
+_MIB, _GIB = 1 << 20, 1 << 30
 _CORE = ("router", "planner", "negotiator", "aggregator")
 _STATES = {"Q": "queued", "H": "held", "W": "waiting", "R": "running", "E": "exiting", "B": "begun", "F": "finished"}
 
@@ -16,26 +18,43 @@ _STATES = {"Q": "queued", "H": "held", "W": "waiting", "R": "running", "E": "exi
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Show each service's replicas, which are active, and their lag. Exits 1 if a service has none at work."""
+    """Show the services, the NATS servers and the store, and what is wrong. Exits 1 if jobs cannot be taken or run."""
     found = Gate().ask("status", {})
-    replicas, nodes = found["replicas"], found["nodes"]
-    # A replica that was killed a moment ago has not yet fallen silent.
-    active = {item["service"] for item in replicas if item["role"] == "active"}
-    down = [name for name in _CORE if name not in active or not found["services"].get(name, True)]
-    rows = [
-        [r["service"], r["role"], printable(r["host"]), str(r["pid"]), str(r["lag"]), f"{r['lag_seconds']:.1f}"]
-        for r in replicas
-    ]
-    rows += [[name, "down", "-", "-", "-", "-"] for name in down]
+    nodes, health = found["nodes"], found["health"]
     jobs = {word: sum(queue["states"].get(letter, 0) for queue in found["queues"]) for letter, word in _STATES.items()}
     lines = [
         f"cluster {found['server']}, site version {found['catalog_version']}",
         "nodes: " + (", ".join(f"{count:,} {word}" for word, count in nodes.items() if count) or "none"),
         "jobs: " + (", ".join(f"{count:,} {word}" for word, count in jobs.items() if count) or "none"),
-        table(["service", "role", "host", "pid", "lag, batches", "lag, s"], rows, 3),
+        *map(printable, _store_lines(health)),
+        _replica_table(found),
+        *(f"{'CRITICAL' if alert['critical'] else 'warning'}: {alert['message']}" for alert in health["alerts"]),
     ]
     report(as_json, found, "\n".join(lines))
-    sys.exit(bool(down))
+    sys.exit(any(alert["critical"] for alert in health["alerts"]))
+
+
+def _store_lines(health: dict[str, Any]) -> list[str]:
+    servers = (f"{server['name'] or '?'} {server['version'] or 'down'}" for server in health["servers"])
+    streams = (f"{stream['name']} {stream['current']}/{stream['replicas']}" for stream in health["streams"])
+    free = [f"{disk['free'] / _GIB:,.2f} GiB free on {disk['host']}" for disk in health["disks"]]
+    size = sum(stream["bytes"] for stream in health["streams"])
+    return [
+        f"NATS servers: {', '.join(servers)}",
+        f"stream replicas: {', '.join(streams)}",
+        f"store: {size / _MIB:,.1f} MiB; {', '.join(free) or 'no router sees its disk'}",
+    ]
+
+
+def _replica_table(found: dict[str, Any]) -> str:
+    rows, active = [], set()
+    for replica in found["replicas"]:
+        figures = replica["pid"], replica["lag"], f"{replica['lag_seconds']:.1f}", sum(replica["faults"].values())
+        rows.append([replica["service"], replica["role"], printable(replica["host"]), *map(str, figures)])
+        if replica["role"] == "active" and found["services"].get(replica["service"], True):
+            active.add(replica["service"])
+    rows += [[name, "down", "-", "-", "-", "-", "-"] for name in _CORE if name not in active]
+    return table(["service", "role", "host", "pid", "lag, batches", "lag, s", "faults"], rows, 3)
 
 
 @click.command()

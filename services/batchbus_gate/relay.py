@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack, suppress
 
 from batchbus import limits, subjects
 from batchbus.bus import Bus, NoReply
-from batchbus.endpoint import failure, unknown_verb
+from batchbus.endpoint import HOST_HEADER, failure, unknown_verb
 from batchbus.refusal import Code, Refused
 from batchbus.verbs import VERBS
 
@@ -25,6 +25,7 @@ class Relay:
     def __init__(self, bus: Bus, shared: bool) -> None:
         self._bus = bus
         self._shared = shared
+        self._headers = None if bus.credential.name else {HOST_HEADER: os.uname().nodename}
         self._connections: Counter[int] = Counter()
         self._large: defaultdict[int, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_LARGE_REQUESTS))
 
@@ -90,6 +91,6 @@ class Relay:
         if (known := VERBS.get(re.sub(r"\.[0-9a-f]+\Z", "", verb))) is None:
             raise unknown_verb(verb)
         try:
-            return await self._bus.request(f"{subject}.{verb}", body, _REPLY_SECONDS)
+            return await self._bus.request(f"{subject}.{verb}", body, _REPLY_SECONDS, self._headers)
         except NoReply as error:
             raise Refused(Code.UNAVAILABLE, f"the {known.service} did not answer: {error}") from None

@@ -4,12 +4,15 @@ from msgspec.structs import replace
 
 from batchbus import events
 from batchbus.api import Problem
+from batchbus.clock import TOLERANCE_SECONDS
+from batchbus.jobs import Origin
 from batchbus.lookup import reservation_to_change
 from batchbus.refusal import Refused
 from batchbus.reservations import Denial, Reservation
 from batchbus.reserving.proposing import planning_time, propose, still_fits
 from batchbus.reserving.repairing import all_fit, repair
 from batchbus.scheduling.decisions import Decisions
+from batchbus.state import State
 
 
 def confirm(decisions: Decisions, command: events.Reserve) -> None:
@@ -19,7 +22,7 @@ def confirm(decisions: Decisions, command: events.Reserve) -> None:
     except Refused as refused:
         decisions.make(events.Verdict(origin, [Problem.of(refused)]))
         return
-    number, now = command.reservation or state.calendar.last_id + 1, planning_time(origin, decisions.now)
+    number, now = command.reservation or _next_number(state, origin), planning_time(origin, decisions.now)
     wanted = Reservation(number, owner, command.definition, command.bookings)
     outcome = command.denial or command.bookings
     if not command.denial and not (
@@ -31,9 +34,18 @@ def confirm(decisions: Decisions, command: events.Reserve) -> None:
     decisions.make(events.Verdict(origin, [], number, outcome if isinstance(outcome, Denial) else None))
 
 
+def _next_number(state: State, origin: Origin) -> int:
+    """A request from before a restore gets the number that it had then, which its jobs name."""
+    restored = state.restored
+    least = restored.next_reservation if restored and origin.time >= restored.time else 0
+    return max(state.calendar.last_id + 1, least)
+
+
 def confirm_repair(decisions: Decisions, command: events.Repair) -> None:
     state, now = decisions.state, decisions.now
-    current = command.version == state.calendar.version and all_fit(state, now, command.changes)
+    # A planner whose clock differs from ours has its own idea of what is past, and of how long nodes have been away.
+    timely = abs(command.origin.time - now) <= TOLERANCE_SECONDS
+    current = timely and command.version == state.calendar.version and all_fit(state, now, command.changes)
     for change in command.changes if current else repair(state, now)[0]:
         anything_left = any(booking.end > now for booking in change.bookings)
         decisions.make(change if anything_left else events.Unbooked(change.reservation, "given_up", change.why))

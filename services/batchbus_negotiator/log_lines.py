@@ -4,6 +4,8 @@ from typing import Any
 
 from batchbus import events
 from batchbus.ids import format_id, reservation_id
+from batchbus.jobs import SystemHold
+from batchbus.reasons import hold_in_words
 
 
 def log_lines(made: list[events.Decision], server: str) -> list[dict[str, Any]]:
@@ -24,6 +26,8 @@ def _rarer(event: events.Decision, server: str) -> dict[str, Any] | None:
     match event:
         case events.Requeued():
             return {"event": "queued again", "job": format_id(event.job, server, event.index), "why": event.why}
+        case events.Held(why=SystemHold() as hold):
+            return {"event": "held", "job": format_id(event.job, server), "why": hold_in_words(hold)}
         case events.NodeUp():
             return {"event": "node up", "node": event.node, "fault": event.fault or event.health}
         case events.NodeDown() | events.NodeRemoved():

@@ -20,7 +20,7 @@ from batchbus.resources import resource_list
 from batchbus.state import State
 from batchbus.submission import ORIGIN_VARIABLES, job_variables
 from batchbus.waiting import never_runs
-from batchbus_router.attributes import charged_project, parse_array, plain, resource_texts, spec_fields
+from batchbus_router.attributes import charged_project, parse_array, plain, plain_path, resource_texts, spec_fields
 from batchbus_router.routing import Ask, Routed, Routing
 from batchbus_router.rules import Facts
 
@@ -71,7 +71,7 @@ class Admission:
         self._origin = origin
         self._submit = submit
         self._last_id = last_id
-        self._facts = Facts("submit", origin.user, origin.user, origin.host)
+        self._facts = Facts("submit", origin.user, origin.user, origin.vouched_host)
         self._scripts: dict[tuple[str | bytes, str], tuple[bytes, Directives]] = {}
         self._environments: dict[str, bytes] = {}
         self._never: dict[tuple[int, str], tuple[Routed, str]] = {}
@@ -100,7 +100,7 @@ class Admission:
         limits.check("the request", len(jobs), limits.JOBS_PER_REQUEST, "jobs", "send them in several")
         expressions = len({job.requirements for job in jobs} - {None})
         limits.check("the request", expressions, limits.EXPRESSIONS_PER_REQUEST, "different requirements")
-        if plain(self._origin.workdir) and not os.path.isabs(self._origin.workdir):
+        if plain_path(self._origin.workdir) and not os.path.isabs(self._origin.workdir):
             raise Refused(Code.BAD_MESSAGE, f"workdir {quoted(self._origin.workdir)} is not a full path")
         plain(self._origin.host)
         size = 0
@@ -191,7 +191,7 @@ class Admission:
         elif job.max_running is not None:
             raise Refused(Code.BAD_OPTION, "max_run_subjobs is for arrays", "add -J").concerning("max_running")
         if job.directory:
-            fields["directory"] = os.path.join(self._origin.workdir, plain(job.directory))
+            fields["directory"] = os.path.join(self._origin.workdir, plain_path(job.directory))
         if job.submit_arguments:
             fields.setdefault("remarks", {})["Submit_arguments"] = job.submit_arguments
         return Spec(fields.pop("name", "STDIN"), hold=bool(job.hold), **fields)

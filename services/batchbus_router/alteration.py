@@ -42,7 +42,7 @@ def admit_change(
         # A new select replaces the chunks, however they were asked for before.
         in_chunks = {"nodes", "procs", *(name for name, item in catalog.resources.items() if item.scope == "chunk")}
         asked = {name: text for name, text in asked.items() if name not in in_chunks}
-    basic = Facts("move" if moves else "alter", job.origin.user, origin.user, job.origin.host)
+    basic = Facts("move" if moves else "alter", job.origin.user, origin.user, job.origin.vouched_host)
     facts = facts_of(routing, basic, spec, job.environment.data)
     destination = job.request.queue if changes.queue is None else changes.queue
     ask = Ask(tuple((asked | changed).items()), spec.exclusive, spec.requirements)

@@ -11,7 +11,7 @@ from batchbus.ids import format_id, parse_id, parse_indices
 from batchbus.indices import Effort, Indices
 from batchbus.jobs import ArraySpec, Dependency, DependencyKind
 from batchbus.matching import NODE_NAMES, REQUEST_NAMES
-from batchbus.refusal import Code, Refused, did_you_mean, quoted
+from batchbus.refusal import BIDI_CONTROLS, Code, Refused, did_you_mean, has_control, quoted
 from batchbus.state import State
 from batchbus.submission import without_host
 from batchbus_router.rules import checked_expression
@@ -27,10 +27,17 @@ _WITHOUT_EFFECT = {
 }
 
 
-def plain(text: str) -> str:
-    if not text.isprintable():
+def plain_path(text: str) -> str:
+    if has_control(text):
         raise Refused(Code.BAD_OPTION, f"{quoted(text)} holds a control character")
     return text
+
+
+def plain(text: str) -> str:
+    """For what stands in a table beside other users' text."""
+    if not text.isascii() and not set(text).isdisjoint(BIDI_CONTROLS):
+        raise Refused(Code.BAD_OPTION, f"{quoted(text)} holds a character that reverses the text after it")
+    return plain_path(text)
 
 
 def _name(name: str) -> str:
@@ -41,7 +48,7 @@ def _name(name: str) -> str:
 
 
 def _path(path: str) -> str:
-    return plain(without_host(path, "localhost") if ":" in path else path)
+    return plain_path(without_host(path, "localhost") if ":" in path else path)
 
 
 def _shell(paths: str) -> str:
@@ -49,7 +56,7 @@ def _shell(paths: str) -> str:
     path = min(paths.split(","), key=lambda entry: "@" in entry).partition("@")[0]
     if not path.startswith("/"):
         raise Refused(Code.BAD_OPTION, f"the shell {quoted(path)} is not a full path", "write it like /bin/bash")
-    return plain(path)
+    return plain_path(path)
 
 
 def _priority(priority: int) -> int:
@@ -138,7 +145,7 @@ def parse_depend(text: str, state: State, last_id: int) -> tuple[Dependency, ...
             if members is not None:
                 fix = f"depend on the whole array, {format_id(number, server, array=True)}"
                 raise Refused(Code.BAD_OPTION, f"a job cannot depend on the array member {job_id}", fix)
-            if not 0 < number <= last_id:
+            if not 0 < number <= last_id or state.dependencies.skipped(number):
                 raise Refused(Code.UNKNOWN_JOB, f"Unknown Job Id {format_id(number, server)} in depend")
             found[Dependency(kind, number)] = None
     return tuple(found)

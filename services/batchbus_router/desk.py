@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import secrets
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -181,8 +180,10 @@ class Desk:
         ).digest()
         manager = caller.manages(self._state.catalog)
         host, workdir = getattr(message, "host", ""), getattr(message, "workdir", "")
+        # A private cluster's owner can rewrite its rules, and so has no need to lie to them.
+        submit_host = caller.host or (host if caller.owns_cluster else "")
         key = message.key or secrets.token_hex(12)
-        return Origin(caller.name, key, time.time(), manager, host, workdir, digest[:12])
+        return Origin(caller.name, key, self._recorder.clock.now(), manager, host, workdir, digest[:12], submit_host)
 
     def _manager(self, caller: Caller, message: Keyed, deed: str) -> Origin:
         if not (origin := self._origin(caller, message)).manager:

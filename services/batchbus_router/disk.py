@@ -6,8 +6,7 @@ from functools import cache
 
 from batchbus import folder, limits
 from batchbus.refusal import Code, Refused
-
-_RESERVE = 64 * limits.MIB
+from batchbus.vitals import Room
 
 
 class Disk:
@@ -16,11 +15,17 @@ class Disk:
         # Held open, as following a path through a container's file system can take longer than a commit.
         self._store = _opened(store)
 
-    def refusal(self) -> Refused | None:
-        free = _RESERVE if self._store is None else shutil.disk_usage(self._store).free
-        if free >= _RESERVE:
+    def room(self) -> Room | None:
+        if self._store is None:
             return None
-        cause = f"the cluster's disk is full: {free // limits.MIB} MiB is left, and nothing was stored"
+        usage = shutil.disk_usage(self._store)
+        return Room(usage.free, usage.total)
+
+    def refusal(self) -> Refused | None:
+        room = self.room()
+        if room is None or room.free >= limits.DISK_RESERVE_BYTES:
+            return None
+        cause = f"the cluster's disk is full: {room.free // limits.MIB} MiB is left, and nothing was stored"
         return Refused(Code.DISK_FULL, cause, "submit again once there is room")
 
 

@@ -9,13 +9,16 @@ from msgspec.structs import replace
 
 from batchbus import limits, logs, subjects
 from batchbus.bus import Bus
-from batchbus.events import Command, Decision, Submitted, Verdict
+from batchbus.events import Command, Decision, Submitted, Verdict, check_storable_command
+from batchbus.faults import fault_in_words
+from batchbus.formats import LostData
 from batchbus.jobs import Origin
 from batchbus.ledger import Key, Receipt, jobs_in
-from batchbus.refusal import Code, Refused
+from batchbus.refusal import Code, Refused, internal_fault
 from batchbus.runtime import is_active
 from batchbus.snapshots import Snapshot
 from batchbus.streams import Batch, Stream
+from batchbus.vitals import Vitals
 from batchbus_router.disk import Disk
 from batchbus_router.handover import Handover
 
@@ -28,13 +31,15 @@ _FAILOVER_SECONDS = 25  # The loss of a NATS server can hide both for this long.
 
 
 class Recorder:
-    def __init__(self, bus: Bus, snapshot: Snapshot) -> None:
+    def __init__(self, bus: Bus, snapshot: Snapshot, vitals: Vitals) -> None:
+        self.clock = vitals.clock
+        self._on_fault = vitals.faults.record
         self.state, at = snapshot.state(), snapshot.at
-        self.ledger = snapshot.ledger(self.state.last_id)
+        self.ledger = snapshot.ledger(self.state.last_id, time.monotonic())
         self.admitted: Stream[Command] = Stream(bus, subjects.ADMITTED, Command, self._on_admitted, at.admitted)
         self.decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided, at.decided)
         self._bus = bus
-        self._disk = Disk()
+        self.disk = Disk()
         self._queue: deque[Command] = deque()
         self._handover = Handover(bus, self.admitted)
         # What has been handed over, by us or to us. Either router may store it, so neither may refuse it.
@@ -52,7 +57,7 @@ class Recorder:
     async def drain(self) -> None:
         """Returns once the state reflects every command so far."""
         await self.catch_up()
-        position = self.admitted.position
+        position = self.admitted.whole
         try:
             async with asyncio.timeout(_VERDICT_SECONDS):
                 while self._applied < position:
@@ -67,10 +72,10 @@ class Recorder:
         if receipt := self.ledger.find(command.origin):
             return receipt
         if key not in self._stored:
+            check_storable_command(command)
             self._queue.append(command)
             self._work.set()
         stored = self._stored[key] = self._stored.get(key) or asyncio.get_running_loop().create_future()
-        # Not from the ledger: a router that catches up after a long pause has let it expire by now.
         if isinstance(answer := await stored, Refused):
             raise answer
         return answer.matching(command.origin)
@@ -90,7 +95,7 @@ class Recorder:
             if all(await asyncio.gather(*(is_active(self._bus, name, 0.5) for name in ("planner", "negotiator")))):
                 raise Refused(Code.UNAVAILABLE, "the request is stored, not yet applied: the cluster is behind")
         cause = "the request is stored, not yet applied: the planner or the negotiator is down"
-        if self._bus.replicated and time.time() - receipt.time < _FAILOVER_SECONDS:
+        if self._bus.replicated and time.monotonic() - receipt.time < _FAILOVER_SECONDS:
             raise Refused(Code.UNAVAILABLE, cause)
         raise Refused(Code.PENDING, cause, "it takes effect once they are back")
 
@@ -103,7 +108,7 @@ class Recorder:
             while self._queue and (commands := self._next_batch()):
                 if all(map(self._may_hand_over, commands)) and await self._handover.give(commands, self._take_back):
                     continue
-                if not await self.admitted.append(Batch(time.time(), commands)):
+                if not await self.admitted.append(Batch(self.clock.now(), commands)):
                     self._queue.extendleft(reversed(commands))
                 else:
                     await self._let_gather(len(commands))
@@ -137,15 +142,19 @@ class Recorder:
 
     def _next_batch(self) -> list[Command]:
         commands: list[Command] = []
-        last, size = self.ledger.last_id, 0
-        adding, taken, full = Counter[str](), set[Key](), self._disk.refusal()
-        while self._queue and last - self.ledger.last_id < _BATCH_JOBS and size < limits.MIB:
+        # After a restore, the numbers that the old store may have gone on to are passed over.
+        restored = self.state.restored
+        before = last = max(self.ledger.last_id, restored.next_job - 1 if restored else 0)
+        size = 0
+        adding, taken, full = Counter[str](), set[Key](), self._cannot_take_jobs()
+        while self._queue and last - before < _BATCH_JOBS and size < limits.MIB:
             command = self._queue.popleft()
             if (key := command.origin.request) not in self._stored or key in taken:
                 continue  # Another router stored it, or it has come by two ways.
             taken.add(key)
             if isinstance(command, Submitted):
-                if key not in self._shared and (refused := full or self._over_cap(command, adding)):
+                refused = None if key in self._shared else full or self._checked_cap(command, adding)
+                if refused:
                     if stored := self._stored.pop(key):
                         stored.set_result(refused)
                     continue
@@ -154,6 +163,19 @@ class Recorder:
                 size += sum(map(len, command.bundle.blobs))
             commands.append(command)
         return commands
+
+    def _cannot_take_jobs(self) -> Refused | None:
+        if self.state.loss:
+            return Refused(Code.WRONG_STATE, str(LostData(self.state.loss)))
+        return self.disk.refusal()
+
+    def _checked_cap(self, command: Submitted, adding: Counter[str]) -> Refused | None:
+        """This runs for every user's commands, so a fault here must not end it."""
+        try:
+            return self._over_cap(command, adding)
+        except Exception as error:
+            self._on_fault("request", f"a request submit of {command.origin.user} was refused", error)
+            return internal_fault(fault_in_words(error))
 
     def _over_cap(self, command: Submitted, adding: Counter[str]) -> Refused | None:
         """Checked here, behind the fence, so that racing routers cannot each let one more in."""
@@ -174,9 +196,9 @@ class Recorder:
         return None
 
     def _on_admitted(self, batch: Batch[Command]) -> None:
-        lines = []
+        lines, now = [], time.monotonic()
         for command in batch.events:
-            receipt = self.ledger.admitted(command)
+            receipt = self.ledger.admitted(command, now)
             self._shared.discard(key := command.origin.request)
             if stored := self._stored.pop(key, None):
                 stored.set_result(receipt)
@@ -186,11 +208,12 @@ class Recorder:
 
     def _on_decided(self, batch: Batch[Decision]) -> None:
         for event in batch.events:
-            self.state.apply(event, batch.time)
+            self.state.follow(event, batch.time, self._on_fault)
             if type(event) is Verdict:
-                self.ledger.decided(event)
+                self.ledger.decided(event, time.monotonic())
                 if judged := self._judged.pop(event.origin.request, None):
                     judged.set()
         self._applied = batch.admitted
+        self.admitted.expect(batch.admitted)
         self.ledger.reached(self.state.last_id)
         self._progress.set()

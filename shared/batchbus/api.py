@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from batchbus import limits
-from batchbus.jobs import Cause
+from batchbus.jobs import Cause, HoldCause
 from batchbus.refusal import Code, Refused
 from batchbus.reservations import Order, Preference
 from batchbus.values import Value
@@ -14,6 +14,7 @@ Key = Annotated[str, Meta(max_length=limits.KEY_BYTES)]
 Text = Annotated[str, Meta(max_length=limits.TEXT_BYTES)]
 Ids = Annotated[list[str], Meta(max_length=limits.IDS_PER_REQUEST)]
 Cursor = tuple[Annotated[int, Meta(ge=0, le=1 << 38)], Annotated[int, Meta(ge=-2, le=1 << 31)]]
+AlertKind = Literal["service", "replica", "nats", "stream", "disk", "node", "clock", "fault", "loss"]
 Time = Annotated[float, Meta(ge=0, le=1 << 37)]
 
 
@@ -213,6 +214,7 @@ class JobDetail(Struct, omit_defaults=True):
     walltime: int = 0
     mem: int = 0
     session: int = 0
+    held_for: HoldCause | None = None  # If batchbus itself has held it.
     slots: list[SlotView] = []
     array: ArrayView | None = None
     # Only the owner and managers see these.
@@ -326,6 +328,8 @@ class UsageRow(Struct):
 
 
 class Usage(Struct):
+    """`since` and `until` are the period that was totalled. Before `kept_since` there are only whole days' totals."""
+
     server: str
     since: float
     until: float
@@ -400,6 +404,48 @@ class ReplicaView(Struct):
     role: str
     lag: int
     lag_seconds: float
+    trouble: str = ""  # Why it is not healthy.
+    faults: dict[str, int] = {}  # How many it has contained, by the part of its work.
+
+
+class ServerView(Struct):
+    """A NATS server. One that has not answered since the aggregator started has no name."""
+
+    name: str
+    up: bool
+    version: str = ""
+
+
+class StreamView(Struct):
+    name: str
+    leader: str  # Empty if it has none, and then nothing can be written to it.
+    replicas: int
+    current: int  # How many of the replicas keep up.
+    bytes: int
+
+
+class DiskView(Struct):
+    """The store's disk, as a router on that host sees it."""
+
+    host: str
+    free: int
+    total: int
+
+
+class Alert(Struct):
+    """`critical` means that jobs cannot be taken or started."""
+
+    kind: AlertKind
+    critical: bool
+    message: str
+
+
+class Health(Struct):
+    alerts: list[Alert] = []
+    servers: list[ServerView] = []
+    streams: list[StreamView] = []
+    disks: list[DiskView] = []
+    clock_skew: float = 0.0  # Of the clock that is furthest from the rest, in seconds.
 
 
 class Status(Struct):
@@ -410,6 +456,7 @@ class Status(Struct):
     queues: list[QueueView]
     nodes: dict[str, int]
     replicas: list[ReplicaView]
+    health: Health = field(default_factory=Health)
 
 
 class StageRequest(Message):

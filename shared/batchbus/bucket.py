@@ -1,7 +1,8 @@
-"""The catalog's copy in the KV bucket, as JSON. DECIDED holds the truth; the negotiator writes this after it."""
+"""The KV bucket: the catalog's copy, and how far DECIDED has got. The negotiator writes both after DECIDED."""
 
 import asyncio
 import base64
+from contextlib import suppress
 
 import msgspec
 
@@ -9,16 +10,23 @@ from batchbus.bus import Bus, JetStreamError
 from batchbus.catalog import Catalog
 from batchbus.formats import FORMAT, check_format
 from batchbus.jetstream import create_stream, persistently
-from batchbus.subjects import BUCKET, CATALOG_KEY
+from batchbus.lineage import Mark
+from batchbus.subjects import BUCKET, CATALOG_KEY, PROGRESS_KEY
 
 STREAM = f"KV_{BUCKET}"
 SUBJECT = f"$KV.{BUCKET}.{CATALOG_KEY}"
+PROGRESS_SUBJECT = f"$KV.{BUCKET}.{PROGRESS_KEY}"
 _NO_MESSAGE = 10037
 
 
 class _Value(msgspec.Struct):
     format: int
     catalog: msgspec.Raw
+
+
+class Progress(msgspec.Struct):
+    store: str
+    mark: Mark
 
 
 async def create_bucket(bus: Bus) -> None:
@@ -33,7 +41,8 @@ async def write_catalog(bus: Bus, catalog: Catalog) -> None:
     async def write() -> None:
         stored, revision = await _read(bus)
         if stored is None or stored.version < catalog.version:
-            fence = {"Nats-Expected-Last-Subject-Sequence": str(revision)}
+            # The server may know the revision of a value that it can no longer read, and would refuse any other.
+            fence = {"Nats-Expected-Last-Subject-Sequence": str(revision)} if revision else None
             await bus.jetstream(
                 SUBJECT, msgspec.json.encode(_Value(FORMAT, msgspec.Raw(msgspec.json.encode(catalog)))), fence
             )
@@ -50,13 +59,36 @@ async def read_catalog(bus: Bus, version: int) -> Catalog:
         await asyncio.sleep(0.02)
 
 
+async def has_catalog(bus: Bus) -> bool:
+    return (await persistently(lambda: _get(bus, SUBJECT)))[1] > 0
+
+
+async def write_progress(bus: Bus, progress: Progress) -> None:
+    await bus.jetstream(PROGRESS_SUBJECT, msgspec.json.encode(progress))
+
+
+async def read_progress(bus: Bus) -> Progress | None:
+    data, _ = await persistently(lambda: _get(bus, PROGRESS_SUBJECT))
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(data, type=Progress)
+    return None
+
+
 async def _read(bus: Bus) -> tuple[Catalog | None, int]:
+    """A copy that is damaged counts as none, and is written again."""
+    data, revision = await _get(bus, SUBJECT)
+    with suppress(msgspec.DecodeError):
+        value = msgspec.json.decode(data, type=_Value)
+        check_format("the catalog", value.format)
+        return msgspec.json.decode(value.catalog, type=Catalog), revision
+    return None, revision
+
+
+async def _get(bus: Bus, subject: str) -> tuple[bytes, int]:
     try:
-        answer = await bus.jetstream(f"$JS.API.STREAM.MSG.GET.{STREAM}", msgspec.json.encode({"last_by_subj": SUBJECT}))
+        answer = await bus.jetstream(f"$JS.API.STREAM.MSG.GET.{STREAM}", msgspec.json.encode({"last_by_subj": subject}))
     except JetStreamError as error:
         if error.code == _NO_MESSAGE:
-            return None, 0
+            return b"", 0
         raise
-    value = msgspec.json.decode(base64.b64decode(answer["message"]["data"]), type=_Value)
-    check_format("the catalog", value.format)
-    return msgspec.json.decode(value.catalog, type=Catalog), answer["message"]["seq"]
+    return base64.b64decode(answer["message"].get("data", "")), answer["message"]["seq"]

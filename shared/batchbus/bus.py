@@ -90,6 +90,7 @@ class Bus:
         self.closed = asyncio.Event()
         self.on_reconnect: list[Callable[[], None]] = []
         self.last_error = ""
+        self.without_beacon = False
         self._quiet = quiet
         self._client = _GuardedClient()
         self._name = secrets.token_hex(8)
@@ -145,7 +146,7 @@ class Bus:
 
         def hear(_: Message) -> None:
             nonlocal silent
-            silent = 0
+            silent, self.without_beacon = 0, False
 
         await self.subscribe(subjects.BEACON, hear)
         while True:
@@ -153,7 +154,7 @@ class Bus:
             await asyncio.sleep(1)
             silent = silent + 1 if self.connected else 0
             if silent > _BEACON_SECONDS:
-                silent = 0
+                silent, self.without_beacon = 0, True
                 await self._on_error(NoReply("no planner or negotiator is heard through this server; trying another"))
                 await self._client._process_op_err(nats.errors.StaleConnectionError())
 
@@ -185,6 +186,10 @@ class Bus:
     @property
     def server_id(self) -> str:
         return str(self._client._server_info["server_id"])
+
+    @property
+    def server_version(self) -> str:
+        return str(self._client._server_info["version"])
 
     def new_inbox(self) -> str:
         return f"{self.credential.inbox}.{self._name}-{next(self._numbers)}"

@@ -51,13 +51,9 @@ class Calendar:
             text = event.why
         new = replace(new, history=[*new.history[:1], *new.history[1:][-_MOST_HISTORY:], (time, text)])
         self.live[new.id], self.last_id, self.version = new, max(self.last_id, new.id), self.version + 1
-        changed: set[Track] = set()
-        for reservation, sign in ((old, -1), (None if new.ending else new, 1)):
-            for booking in reservation.bookings if reservation else ():
-                for track, amounts in reservation.tracks(booking) if reservation else ():
-                    steps = self.tracks.get(track) or self.tracks.setdefault(track, Steps())
-                    steps.add(max(booking.start, math.floor(time)), booking.end, amounts, sign)
-                    changed.add(track)
+        changed = self._count(old, time, -1) if old else set()
+        if not new.ending:
+            changed |= self._count(new, time, 1)
         for track in changed:
             self.tracks[track].forget_before(time - memory)
             # A node with nothing to come is scheduled without a look at its timeline.
@@ -68,4 +64,19 @@ class Calendar:
             self.ended[new.id] = new
             if len(self.ended) > _MOST_ENDED:
                 del self.ended[next(iter(self.ended))]
+        return changed
+
+    def rewind(self, time: float) -> None:
+        """The clock was put back, and the timelines lack what had passed and is now to come again."""
+        self.tracks = {}
+        for reservation in self.live.values():
+            self._count(reservation, time, 1)
+
+    def _count(self, reservation: Reservation, time: float, sign: int) -> set[Track]:
+        changed: set[Track] = set()
+        for booking in reservation.bookings:
+            for track, amounts in reservation.tracks(booking):
+                steps = self.tracks.get(track) or self.tracks.setdefault(track, Steps())
+                steps.add(max(booking.start, math.floor(time)), booking.end, amounts, sign)
+                changed.add(track)
         return changed

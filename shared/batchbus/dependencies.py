@@ -13,6 +13,7 @@ class Fate(IntEnum):
     SUCCEEDED = 1
     FAILED = 2
     NEVER_RAN = 3
+    SKIPPED = 4  # No job has this number.
 
 
 _MET_BY: dict[DependencyKind, tuple[Fate, ...]] = {
@@ -37,6 +38,12 @@ class Dependencies:
         for number, dependents in self.dependents.items():
             twin.dependents[number] = {jobs[job.id] for job in dependents if job.id in jobs}
         return twin
+
+    def add_jobs(self, first: int, count: int) -> None:
+        self.fates += bytes([Fate.SKIPPED]) * (first - len(self.fates)) + bytes(count)
+
+    def skipped(self, number: int) -> bool:
+        return number < len(self.fates) and self.fates[number] == Fate.SKIPPED
 
     def can_meet(self, dependency: Dependency) -> bool:
         live = dependency.job >= len(self.fates) or dependency.job in self._jobs

@@ -93,6 +93,10 @@ def _add(found: Directives, text: str, line: int) -> None:
             else "quote a value with a space in it, or put # before a comment"
         )
         raise Refused(Code.BAD_SCRIPT, f"{quoted(word)} is not an option", fix)
+    # A path or a variable that was read with a stand-in for its bytes would be another one.
+    for field in ("stdout", "stderr", "directory", "shell", "variables"):
+        if "\N{REPLACEMENT CHARACTER}" in str(fields.get(field, "")):
+            raise Refused(Code.BAD_SCRIPT, f"{quoted(text.strip())} is not UTF-8", "save the script as UTF-8")
     if "directive_prefix" in fields:
         raise Refused(Code.BAD_SCRIPT, "-C cannot be a directive", "give it on the command line")
     for name, value in fields.pop("resources", {}).items():
@@ -108,7 +112,14 @@ def _add(found: Directives, text: str, line: int) -> None:
 
 def _words(text: str) -> list[str]:
     words: list[list[str]] = []
-    for match in re.finditer(r"""(#.*)|((?:\\.|"[^"]*"|'[^']*'|[^\s"'])+)|(\S)""", text):
+    if not text.isascii():
+        # A no-break or ideographic space parts words only where a word must end. Inside a name, it is the name's.
+        text = re.sub(
+            r"""("[^"]*"|'[^']*')|(?:^|(?<=[ \t,])|(?<=\s-[A-Za-z])|(?<=^-[A-Za-z]))\s+|\s+(?=[-# \t]|$)""",
+            _blank,
+            text,
+        )
+    for match in re.finditer(r"""(#.*)|((?:\\.|"[^"]*"|'[^']*'|[^\s"'])+)|(\S)""", text, re.ASCII):
         comment, word, stray = match.groups()
         if comment:
             break
@@ -121,6 +132,10 @@ def _words(text: str) -> list[str]:
             words.append([word])
     joined = ["".join(parts) for parts in words]
     return [_unquoted(word, before) for before, word in zip(["", *joined], joined, strict=False)]
+
+
+def _blank(match: re.Match[str]) -> str:
+    return match[1] or " "
 
 
 def _unquoted(word: str, before: str) -> str:

@@ -14,11 +14,13 @@ from batchbus import limits, subjects
 from batchbus.api import Failure, Problem
 from batchbus.bus import Bus, Message
 from batchbus.catalog import Catalog
-from batchbus.refusal import Code, Refused, did_you_mean, quoted
+from batchbus.faults import fault_in_words
+from batchbus.refusal import Code, Refused, did_you_mean, internal_fault, quoted
 from batchbus.verbs import VERBS
 from batchbus.vitals import Vitals
 
 log = structlog.get_logger()
+HOST_HEADER = "Batchbus-Host"
 _PLAIN_SUBJECT = re.compile(r"(?=.{1,500}\Z)[\w%~$=+-]+(\.[\w%~$=+-]+)*", re.ASCII)
 
 
@@ -26,6 +28,7 @@ class Caller(msgspec.Struct, frozen=True):
     name: str
     trusted: bool  # It came with its own credential, or through a gate that may vouch for managers.
     owns_cluster: bool
+    host: str = ""  # Of the gate that it came through.
 
     def manages(self, catalog: Catalog) -> bool:
         return self.trusted and (self.owns_cluster or self.name == "root" or self.name in catalog.managers)
@@ -59,9 +62,9 @@ async def serve_requests(bus: Bus, service: str, handlers: Mapping[str, Handler]
             limits.check("the reply", len(reply), bus.max_payload, fix="ask for less at a time")
         except Refused as refused:
             reply = failure(refused)
-        except Exception:
-            log.exception("request failed", subject=message.subject)
-            reply = failure(Refused(Code.INTERNAL, "the request met a fault in batchbus", "the service's log has it"))
+        except Exception as error:
+            vitals.faults.record("request", f"a request {verb} of {caller.name} was refused", error)
+            reply = failure(internal_fault(fault_in_words(error)))
         open_requests[caller.name] -= 1
         await bus.publish(message.reply, reply)
 
@@ -74,7 +77,8 @@ async def serve_requests(bus: Bus, service: str, handlers: Mapping[str, Handler]
                 (user, _, verb), inbox = verb.partition("."), subjects.gate_inbox(sender)
             # The server lets a sender name any reply subject, and we would publish there with our own rights.
             if message.reply.startswith(f"{inbox}.") and _PLAIN_SUBJECT.fullmatch(message.reply):
-                caller = Caller(name := unquote(user), door != "gate", name == bus.credential.owner)
+                name, host = unquote(user), "" if door == "api" else _host_of(unquote(sender), door, message)
+                caller = Caller(name, door != "gate", name == bus.credential.owner, host)
                 group.create_task(answer(caller, verb, message))
             else:
                 log.warning("request ignored: its reply subject is not in the sender's inbox", subject=message.subject)
@@ -85,6 +89,12 @@ async def serve_requests(bus: Bus, service: str, handlers: Mapping[str, Handler]
         vitals.role = "active"
         log.info("serving")
         await asyncio.Event().wait()
+
+
+def _host_of(gate: str, door: str, message: Message) -> str:
+    """The name that its credential was issued for. The cluster's own has none, may be on any head, and says where."""
+    name = gate.partition("+")[0].partition("-")[2]
+    return name or ((message.headers or {}).get(HOST_HEADER, "") if door == "trusted" else "")
 
 
 def _decode(data: bytes, kind: type) -> object:

@@ -3,13 +3,13 @@
 import secrets
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, msgpack
 
 from batchbus.api import Problem
 from batchbus.bundle import Bundle
 from batchbus.catalog import Catalog
 from batchbus.ids import WHOLE, format_id
-from batchbus.jobs import BackfillHold, Origin, Outcome, Spec, Stop
+from batchbus.jobs import BackfillHold, Origin, Outcome, Spec, Stop, SystemHold
 from batchbus.request import Request, Slot
 from batchbus.reservations import Booking, Definition, Denial, Ending
 from batchbus.values import Value
@@ -104,17 +104,49 @@ class Repair(Event):
     changes: list[Rebooked]
 
 
-Command = Submitted | Alter | Control | MarkNodes | ApplySite | Reserve | Unreserve | Repair
+class Failed(Event):
+    """In place of a command that met a fault. A submit was acknowledged, so its jobs are kept, and held."""
+
+    origin: Origin
+    why: str
+    submitted: Submitted | None = None
+    emptied: bool = False  # Even to keep its jobs raised, so they have only their names, and are ended.
+
+    @classmethod
+    def of(cls, command: "Command", why: str) -> "Failed":
+        return cls(command.origin, why, command if isinstance(command, Submitted) else None)
+
+
+Command = Submitted | Alter | Control | MarkNodes | ApplySite | Reserve | Unreserve | Repair | Failed
+
+
+class Restored(Struct, frozen=True):
+    """Numbers below these may have been given out by the store that this one was restored from."""
+
+    time: float
+    next_job: int
+    next_reservation: int
+    hold: bool
 
 
 class Founded(Event):
     """The store is new, or restored. Its own name keeps its ids and positions apart from those that nodes remember."""
 
     store: str = field(default_factory=lambda: secrets.token_hex(8))
+    restored: Restored | None = None
 
 
 class Elected(Event):
     """A negotiator took over. No node is up until it has heard from it."""
+
+    term: str = ""
+    after: int = 0  # The position of DECIDED at which the last term ended.
+
+
+class LossFound(Event):
+    """Someone has seen more of DECIDED than it has. Nothing more is decided until the store is restored."""
+
+    evidence: str
 
 
 class Verdict(Event):
@@ -178,6 +210,7 @@ class Held(Event):
     job: int
     holds: str
     by: str
+    why: SystemHold | None = None
 
 
 class Started(Event):
@@ -230,6 +263,7 @@ Decision = (
     Submitted
     | Founded
     | Elected
+    | LossFound
     | Verdict
     | Booked
     | Rebooked
@@ -246,3 +280,14 @@ Decision = (
     | Ended
     | Dropped
 )
+_COMMANDS: msgpack.Decoder[Command] = msgpack.Decoder(Command)
+_DECISIONS: msgpack.Decoder[list[Decision]] = msgpack.Decoder(list[Decision])
+
+
+def check_storable_command(command: Command) -> None:
+    """What cannot be written would stop its writer, and what cannot be read back would stop every reader for good."""
+    _COMMANDS.decode(msgpack.encode(command))
+
+
+def check_storable_decisions(decisions: list[Decision]) -> None:
+    _DECISIONS.decode(msgpack.encode(decisions))

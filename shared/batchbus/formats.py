@@ -2,11 +2,21 @@
 
 import msgspec
 
-FORMAT = 1
+FORMAT = 2
 
 
 class BrokenStore(Exception):
     """What is stored cannot be trusted or understood, so its reader must stop."""
+
+
+class LostData(BrokenStore):
+    """The store no longer has something that it acknowledged. To go on would repeat work, or give an id twice."""
+
+    def __str__(self) -> str:
+        return (
+            f"the store has lost data: {self.args[0]}. Stop the services and run batchbus recover, which keeps all "
+            "that can be read and holds every job that may have run"
+        )
 
 
 class _Head(msgspec.Struct, array_like=True):

@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import secrets
+import time
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,16 +15,20 @@ from msgspec import Struct
 
 from batchbus import subjects
 from batchbus.bus import Bus, JetStreamError, Message, NoReply, status_of
+from batchbus.formats import LostData
 
 log = structlog.get_logger()
 T = TypeVar("T")
 
 STREAM_NOT_FOUND = 10059
+_IDLE = "100"  # The status of a heartbeat, which the server sends when it has had nothing else for a second.
 _RETRY_SECONDS = 0.1
 _PULL_MESSAGES = 512
 _SILENCE_SECONDS = 3
 _LEASE_SECONDS = 3  # No follower stands for election until its leader has been silent for 4 s.
 _LIST_SECONDS = 10  # The server waits 4 s for consumers on a server that is away, and then leaves them out.
+# A replica that has just taken the lead, or come back, may briefly have less than another has delivered.
+_SHORTFALL_SECONDS = 20
 _PULL = msgspec.json.encode(
     {"batch": _PULL_MESSAGES, "max_bytes": 24 << 20, "expires": 20 * 10**9, "idle_heartbeat": 10**9}
 )
@@ -33,12 +39,24 @@ class Extent(Struct):
 
     first_seq: int
     last_seq: int
-    first_ts: str
+    first_ts: datetime
+    last_ts: datetime
+    bytes: int = 0
     subjects: dict[str, int] = {}
 
 
 class _Follower(Struct):
+    name: str = ""
+    lag: int = 0
     active: int = 0  # Nanoseconds since it was heard from, or 0 if it never was.
+
+    @property
+    def heard(self) -> bool:
+        return 0 < self.active < _LEASE_SECONDS * 10**9
+
+    @property
+    def keeps_up(self) -> bool:
+        return self.heard and self.lag < _PULL_MESSAGES
 
 
 class _Group(Struct):
@@ -48,6 +66,7 @@ class _Group(Struct):
 
 class StreamInfo(Struct):
     created: str
+    ts: datetime  # The server's time.
     state: Extent
     cluster: _Group | None = None
 
@@ -56,8 +75,35 @@ class StreamInfo(Struct):
         """A replica with no leader answers too, and so does a leader that has been cut off. Both may be behind."""
         if not (self.cluster and (followers := self.cluster.replicas)):
             return True
-        heard = sum(0 < follower.active < _LEASE_SECONDS * 10**9 for follower in followers)
+        heard = sum(follower.heard for follower in followers)
         return bool(self.cluster.leader) and 2 * heard >= len(followers)
+
+
+class NotDelivered(Exception):
+    """The server counts messages that it does not send: they were trimmed just now, or its files are damaged."""
+
+
+class Shortfall:
+    """Tells data that is lost from data that a trim has overtaken, or that one replica does not have yet."""
+
+    def __init__(self, bus: Bus) -> None:
+        self._patience = _SHORTFALL_SECONDS if bus.replicated else 0
+        self._first: tuple[int, float] | None = None
+
+    def at(self, position: int, evidence: str) -> Exception:
+        """What to raise. The caller looks again until it has been stuck at one position for too long."""
+        if self._first is None or self._first[0] != position:
+            self._first = position, time.monotonic()
+        elif time.monotonic() - self._first[1] >= self._patience:
+            return LostData(evidence)
+        return NoReply(evidence)
+
+    def clear(self) -> None:
+        self._first = None
+
+
+def hole(name: str, first: int, last: int) -> str:
+    return f"stream {name} has a hole from {first} to {last}"
 
 
 async def persistently(call: Callable[[], Awaitable[T]]) -> T:
@@ -115,8 +161,10 @@ async def create_stream(bus: Bus, name: str, **config: object) -> None:
     await persistently(create)
 
 
-async def consume(bus: Bus, name: str, first: int, take: Callable[[int, Message], object], only: str = "") -> None:
-    """Gives `take` each message from `first` on, with its number, until it answers True.
+async def consume(
+    bus: Bus, name: str, first: int, stored: int, take: Callable[[int, Message], object], only: str = ""
+) -> None:
+    """Gives `take` each message from `first` on, with its number, until it answers True. `stored` is the last so far.
 
     It reads through one throwaway consumer, and raises NoReply as soon as anything is in doubt.
     """
@@ -135,7 +183,7 @@ async def consume(bus: Bus, name: str, first: int, take: Callable[[int, Message]
     await call(bus, f"CONSUMER.CREATE.{name}.{consumer}", stream_name=name, config=config)
     unsubscribe = await bus.subscribe(subject, inbox.put_nowait)
     bus.on_reconnect.append(interrupt := partial(inbox.put_nowait, None))
-    delivered, heard = itertools.count(1), True
+    delivered, heard, reached = itertools.count(1), True, first - 1
 
     async def watch_for_silence() -> None:
         nonlocal heard
@@ -152,12 +200,15 @@ async def consume(bus: Bus, name: str, first: int, take: Callable[[int, Message]
             left = _PULL_MESSAGES
             while left:
                 message, heard = await inbox.get(), True
-                if message is None or (status := status_of(message)) not in ("", "100", "408", "409"):
+                if message is None or (status := status_of(message)) not in ("", _IDLE, "408", "409"):
                     raise NoReply("the stream stopped answering")
+                if status == _IDLE and reached < stored:
+                    raise NotDelivered
                 if status:
-                    left *= status == "100"
+                    left = left if status == _IDLE else 0
                     continue
                 sequence, left = message.metadata.sequence, left - 1
+                reached = sequence.stream
                 if sequence.consumer != next(delivered):
                     raise NoReply("a message went astray")
                 if take(sequence.stream, message) is True:
@@ -172,9 +223,8 @@ async def consume(bus: Bus, name: str, first: int, take: Callable[[int, Message]
 async def read_stored(
     bus: Bus, name: str, take: Callable[[int, Message], None], after: int = 0, only: str = ""
 ) -> None:
-    """Gives `take` each message that is there now, once."""
-
-    end = 0
+    """Gives `take` each message that is there now, once. It raises LostData if the last cannot be read."""
+    end, shortfall = 0, Shortfall(bus)
 
     def once(sequence: int, message: Message) -> bool:
         nonlocal after
@@ -186,12 +236,26 @@ async def read_stored(
         extent = (await stream_info(bus, name, **({"subjects_filter": only} if only else {}))).state
         end = extent.last_seq
         if (extent.subjects or not only) and end > max(after, extent.first_seq - 1):
-            await consume(bus, name, after + 1, once, only)
+            try:
+                await consume(bus, name, after + 1, end, once, only)
+            except NotDelivered:
+                raise shortfall.at(after, hole(name, max(after + 1, extent.first_seq), end)) from None
 
     await persistently(read)
 
 
 async def slowest_reader(bus: Bus, name: str) -> int | None:
     """How far the stream has been sent to the one that is furthest behind."""
-    listed = (await bus.jetstream(f"$JS.API.CONSUMER.LIST.{name}", timeout=_LIST_SECONDS))["consumers"] or ()
+    listed = await _consumers(bus, name)
     return min((consumer["delivered"]["stream_seq"] for consumer in listed), default=None)
+
+
+async def has_readers(bus: Bus, name: str) -> bool:
+    """Whether anyone is waiting for its next message. The consumer of one who has gone lingers, and asks for none."""
+    if not await exists(bus, name):
+        return False
+    return any(consumer["num_waiting"] for consumer in await persistently(lambda: _consumers(bus, name)))
+
+
+async def _consumers(bus: Bus, name: str) -> list[Any]:
+    return (await bus.jetstream(f"$JS.API.CONSUMER.LIST.{name}", timeout=_LIST_SECONDS))["consumers"] or []

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from batchbus.ids import WHOLE
 from batchbus.indices import Indices
-from batchbus.jobs import Blob, Dependency, Job, Members, Origin, Outcome, Run, Spec
+from batchbus.jobs import Blob, Dependency, Job, Members, Origin, Outcome, Run, Spec, SystemHold
 from batchbus.request import Request
 
 _Ranges = list[tuple[int, int, int]]
@@ -45,6 +45,7 @@ class _Row(Struct, array_like=True, gc=False):
     run: Run | None
     outcome: Outcome | None
     freed: float = 0.0
+    system_hold: SystemHold | None = None
 
 
 class JobTable(Struct):
@@ -82,6 +83,7 @@ class JobTable(Struct):
                 job.run,
                 job.outcome,
                 job.freed,
+                job.system_hold,
             )
             for job in jobs
         ]
@@ -112,6 +114,7 @@ class JobTable(Struct):
                 row.run,
                 row.outcome,
                 row.freed,
+                row.system_hold,
             )
 
 

@@ -18,6 +18,7 @@ Cause = Literal[
     # Only a keeper says these. The negotiator makes them another cause, or queues the job again.
     "stopped", "turned_away",
 ]  # fmt: skip
+HoldCause = Literal["fault", "restore"]
 # The bounds on what a node reports keep a faulty one from breaking those who read it.
 Count = Annotated[int, Meta(ge=0, le=limits.LARGEST_NUMBER)]
 Seconds = Annotated[float, Meta(ge=0, le=1e15)]
@@ -41,6 +42,12 @@ class Origin(Struct, frozen=True, omit_defaults=True, gc=False):
     host: str = ""
     workdir: str = ""
     digest: bytes = b""
+    # The host as a gate vouches for it, or empty. `host` is the client's own word, and all that format 1 has.
+    submit_host: str | None = None
+
+    @property
+    def vouched_host(self) -> str:
+        return self.host if self.submit_host is None else self.submit_host
 
     @property
     def request(self) -> tuple[str, str]:
@@ -99,6 +106,13 @@ class Blob(Struct, frozen=True, weakref=True):
 class Stop(Struct, frozen=True, omit_defaults=True):
     by: str
     rerun: bool = False
+
+
+class SystemHold(Struct, frozen=True, omit_defaults=True):
+    """Why batchbus itself has held a job."""
+
+    cause: HoldCause
+    detail: str = ""
 
 
 class Run(Struct, gc=False):
@@ -173,10 +187,16 @@ class Job(Struct, eq=False, gc=False):
     run: Run | None = None
     outcome: Outcome | None = None
     freed: float = 0.0  # When a hold or a dependency last let go of it.
+    system_hold: SystemHold | None = None
 
     @property
     def key(self) -> JobKey:
         return self.id, self.index
+
+    @property
+    def waits(self) -> bool:
+        """Of an array, whether any member does."""
+        return self.outcome is None and (bool(self.members.waiting) if self.members else self.run is None)
 
     def name_on(self, server: str) -> str:
         return format_id(self.id, server, self.index, self.members is not None)

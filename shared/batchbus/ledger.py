@@ -4,6 +4,7 @@ from collections import Counter, OrderedDict, deque
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from batchbus import limits
 from batchbus.events import Command, Submitted, Verdict
@@ -16,7 +17,7 @@ Key = tuple[str, str]  # The user, and the request's key.
 class Receipt(Struct, array_like=True, gc=False):
     """A submit's has the jobs' numbers. Any other command's gets its `verdict` from DECIDED."""
 
-    time: float
+    time: float  # When this process first saw the request, on its monotonic clock. In an image, relative to the image.
     digest: bytes
     first: int = 0
     count: int = 0
@@ -35,9 +36,13 @@ def jobs_in(command: Submitted) -> int:
 
 
 class Ledger:
-    def __init__(self, last_id: int = 0, image: bytes = b"") -> None:
+    """Each `now` is from the monotonic clock, so that no host's time of day can cut the retry window short."""
+
+    def __init__(self, last_id: int, image: bytes, now: float) -> None:
         self.last_id = last_id
         self._receipts = OrderedDict(msgspec.msgpack.decode(image, type=list[tuple[Key, Receipt]]) if image else ())
+        for receipt in self._receipts.values():
+            receipt.time = now + min(receipt.time, 0)  # Format 1 has times of day, which count as new.
         self._undecided: deque[tuple[int, str, int]] = deque()  # Each submit's last number, user and size.
         self.undecided: Counter[str] = Counter()  # Each user's jobs that DECIDED has not reached.
 
@@ -47,16 +52,17 @@ class Ledger:
     def __contains__(self, key: Key) -> bool:
         return key in self._receipts
 
-    def image(self) -> bytes:
-        return msgspec.msgpack.encode(list(self._receipts.items()))
+    def image(self, now: float) -> bytes:
+        self._expire(now)
+        return msgspec.msgpack.encode([(key, replace(r, time=r.time - now)) for key, r in self._receipts.items()])
 
     def find(self, origin: Origin) -> Receipt | None:
         receipt = self._receipts.get(origin.request)
         return receipt.matching(origin) if receipt else None
 
-    def admitted(self, command: Command) -> Receipt:
+    def admitted(self, command: Command, now: float) -> Receipt:
         origin = command.origin
-        receipt = self._receipt(origin)
+        receipt = self._receipt(origin, now)
         if isinstance(command, Submitted):
             entries = command.bundle.entries
             receipt.first, receipt.count = command.first, len(entries)
@@ -71,12 +77,15 @@ class Ledger:
             _, user, size = self._undecided.popleft()
             self.undecided[user] -= size
 
-    def decided(self, verdict: Verdict) -> None:
-        self._receipt(verdict.origin).verdict = verdict
+    def decided(self, verdict: Verdict, now: float) -> None:
+        self._receipt(verdict.origin, now).verdict = verdict
 
-    def _receipt(self, origin: Origin) -> Receipt:
+    def _receipt(self, origin: Origin, now: float) -> Receipt:
         """The two streams are read apart, so either may mention a request first."""
+        self._expire(now)
+        return self._receipts.setdefault(origin.request, Receipt(now, origin.digest))
+
+    def _expire(self, now: float) -> None:
         receipts = self._receipts
-        while receipts and next(iter(receipts.values())).time < origin.time - limits.RETRY_WINDOW_SECONDS:
+        while receipts and next(iter(receipts.values())).time < now - limits.RETRY_WINDOW_SECONDS:
             receipts.popitem(last=False)
-        return receipts.setdefault(origin.request, Receipt(origin.time, origin.digest))

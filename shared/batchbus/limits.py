@@ -38,6 +38,7 @@ WAVES = 2_500
 
 LARGEST_NUMBER = 1 << 62
 LONGEST_SECONDS = 200 * 365 * 86400
+DISK_RESERVE_BYTES = 64 * MIB  # With less than this free on the store's disk, new jobs are refused.
 RETRY_WINDOW_SECONDS = 15 * 60
 
 

@@ -3,6 +3,7 @@
 import datetime
 import logging
 import os
+import re
 import sys
 from contextlib import suppress
 from typing import Any, BinaryIO, cast
@@ -10,8 +11,23 @@ from typing import Any, BinaryIO, cast
 import msgspec
 import structlog
 
+from batchbus.refusal import printable
+
 _ROTATE_BYTES = 32 << 20
+_TAIL_BYTES = 64 << 10
 _ENCODER = msgspec.json.Encoder(enc_hook=str)
+
+
+class _Entry(msgspec.Struct):
+    event: str
+    level: str
+    error: str = ""
+    lasting: bool = False
+
+    def text(self) -> str:
+        if self.event == "cannot go on":
+            return self.error
+        return f"{self.event}: {self.error}" if self.error else self.event
 
 
 class _FromLibraries(logging.Handler):
@@ -65,6 +81,29 @@ def configure(service: str) -> None:
         cache_logger_on_first_use=True,
     )
     logging.basicConfig(handlers=[_FromLibraries()], level=logging.WARNING)
+
+
+def last_words(path: str | os.PathLike[str], since: int = 0) -> tuple[str, bool]:
+    """The last trouble in a log from that offset on, as one line, and whether it said that no restart can help.
+
+    The log may be a service's, the NATS server's, or that of a Python that failed before it had set up logging.
+    """
+    with open(path, "rb") as file:
+        file.seek(max(since, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
+        lines = file.read().decode(errors="replace").strip().splitlines()
+    words = "", False
+    for line in lines:
+        if line.startswith("{"):
+            with suppress(msgspec.DecodeError):
+                entry = msgspec.json.decode(line, type=_Entry)
+                if entry.level != "info":
+                    words = entry.text(), entry.lasting
+        elif server := re.match(r"\[\d+\] \S+ \S+ \[(\w+)\] (.*)", line):
+            if server[1] in ("ERR", "FTL"):
+                words = server[2], False
+        elif line.strip():
+            words = line.strip(), False
+    return printable(words[0])[:600], words[1]
 
 
 def info_many(lines: list[dict[str, Any]]) -> None:

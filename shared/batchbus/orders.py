@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 from batchbus.bundle import Bundle
 from batchbus.catalog import NodeScripts
 from batchbus.jobs import Count, Origin, Outcome, Remark, Seconds
+from batchbus.lineage import Mark
 from batchbus.request import Slot
 
 HEARTBEAT_SECONDS = 3.0
@@ -55,6 +56,7 @@ class Orders(Struct, frozen=True):
     store: str = ""
     # To a keeper that serves another store: it is to end and forget all attempts but these, and then join ours.
     keep: list[tuple[Attempt, Terms]] | None = None
+    term: str = ""  # The negotiator's.
 
 
 class Holding(Struct, frozen=True, array_like=True, gc=False):
@@ -81,3 +83,5 @@ class Report(Struct, frozen=True, omit_defaults=True):
     replaces: Remark = ""  # The other incarnation that orders last named. To have seen those, this must be the later.
     sent: Seconds = 0.0  # Of a heartbeat or a farewell, on the node's monotonic clock.
     store: Remark = ""  # The one that it serves, in a heartbeat. Empty until its first orders.
+    seen: Mark | None = None  # In a heartbeat: of the latest orders that it acted on.
+    clock: Seconds = 0.0  # In a heartbeat: the node's time of day.

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from batchbus.catalog import Catalog
 from batchbus.ids import format_id
-from batchbus.jobs import NO_LIMIT, BackfillHold, Dependency
+from batchbus.jobs import NO_LIMIT, BackfillHold, Dependency, SystemHold
 from batchbus.placement import Shortage
 from batchbus.quotas import Account
 from batchbus.refusal import printable
@@ -18,6 +18,7 @@ from batchbus.values import Value
 
 class OnHold(Struct, frozen=True):
     holds: str
+    why: SystemHold | None = None
 
 
 class Depends(Struct, frozen=True):
@@ -123,10 +124,16 @@ class Starting(Struct, frozen=True):
     pass
 
 
+class NotKnown(Struct, frozen=True):
+    """To look for the reason raised this error."""
+
+    error: str
+
+
 JobReason = OnHold | Depends | NotBefore | ArrayFull
 LimitReason = QueueGone | QueueStopped | NotBegun | NotInProject | OverQuota | SiteRequirements
 RoomReason = PoolShort | NoMatch | NoNodes | NodesAway | NoRoom | TooIntricate | BehindHold | Reserved | ReservationFull
-Reason = JobReason | LimitReason | RoomReason | ServiceDown | Starting
+Reason = JobReason | LimitReason | RoomReason | ServiceDown | Starting | NotKnown
 
 
 def first_few(names: Sequence[str], most: int = 5) -> str:
@@ -145,6 +152,8 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
 
     never = False
     match reason:
+        case OnHold(why=SystemHold() as why):
+            return f"Job held, as {hold_in_words(why)}: a manager's qrls -h s releases it"
         case OnHold(holds):
             return "Job held by " + ("its owner or a manager" if holds == "u" else "a manager") + ": qrls releases it"
         case Depends(first, count):
@@ -202,11 +211,21 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
             text = "no way was found to fit its unlike chunks on the nodes: ask for fewer kinds, or leave more room"
         case ServiceDown(service):
             text = f"the job is stored, and waits for the {service}, which is down or behind"
+        case NotKnown(error):
+            text = f"its reason cannot be told, as that met a fault in batchbus ({error})"
         case Starting():
             text = "it fits now, and is about to start"
         case _:
             assert_never(reason)
     return f"{'Can Never Run' if never else 'Not Running'}: {text}"
+
+
+def hold_in_words(why: SystemHold) -> str:
+    match why.cause:
+        case "fault":
+            return f"it met a fault in batchbus ({why.detail})"
+        case "restore":
+            return "the store was restored, and it may have run since"
 
 
 def shortage_in_words(short: Shortage, ever: bool, catalog: Catalog) -> str:

@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from collections.abc import Iterable
 
 
+# These turn the rest of a line around on a terminal.
+BIDI_CONTROLS = "\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069"
+
+
 class Code(StrEnum):
     BAD_MESSAGE = "bad_message"
     BAD_OPTION = "bad_option"
@@ -68,11 +72,30 @@ class Refused(Exception):
         return printable(where + self.cause + (f"; {self.fix}" if self.fix else ""))
 
 
+def internal_fault(error: str) -> Refused:
+    return Refused(Code.INTERNAL, f"the request met a fault in batchbus ({error})", "the service's log has more")
+
+
+def not_utf8(what: str, text: str, fix: str = "write it in UTF-8, or rename the file that it is from") -> Refused:
+    """Messages are UTF-8, while a file's name or a word of a command line can be any bytes."""
+    shown = "".join(f"\\x{ord(char) & 0xFF:x}" if "\udc80" <= char <= "\udcff" else char for char in text)
+    return Refused(Code.BAD_VALUE, f"{what} {quoted(shown)} is not UTF-8", fix)
+
+
 def printable(text: str) -> str:
     """Users' text on one line, with nothing in it that a terminal would act on."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(ascii(char)[1:-1] if is_control(char) or char in BIDI_CONTROLS else char for char in text)
+
+
+def is_control(char: str) -> bool:
+    """Narrower than what Python calls unprintable: the spaces and joiners of other scripts are plain text."""
+    return char < " " or "\x7f" <= char <= "\x9f" or "\ud800" <= char <= "\udfff" or char in "\u2028\u2029\ufffe\uffff"
+
+
+def has_control(text: str) -> bool:
+    return not text.isprintable() and any(map(is_control, text))
 
 
 def quoted(value: object) -> str:

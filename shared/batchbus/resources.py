@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from batchbus import limits, values
-from batchbus.refusal import Code, Refused, did_you_mean, quoted
+from batchbus.refusal import Code, Refused, did_you_mean, has_control, quoted
 from batchbus.values import Value
 
 Type = Literal["long", "float", "size", "duration", "boolean", "string", "string_array"]
@@ -46,7 +46,7 @@ class Resource(Struct, frozen=True, omit_defaults=True):
     def parse(self, text: str) -> Value:
         try:
             value = TYPES[self.type].parse(text)
-            if not text.isprintable():
+            if has_control(text):
                 raise Refused(Code.BAD_VALUE, f"{quoted(text)} holds a control character")
             if isinstance(value, int) and value < 0 and not self.signed:
                 raise Refused(Code.BAD_VALUE, f"{text} is negative", "use 0 or more")

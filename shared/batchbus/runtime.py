@@ -10,16 +10,23 @@ from typing import Any
 import structlog
 import uvloop
 
-from batchbus import folder, logs, subjects
+from batchbus import folder, logs, nats_version, subjects
 from batchbus.bus import Bus, Message, NoReply
+from batchbus.clock import Clock
 from batchbus.credential import Credential
+from batchbus.faults import Faults, fault_in_words
 from batchbus.formats import BrokenStore
+from batchbus.jetstream import exists, persistently, stream_info
 from batchbus.refusal import Code, Refused
 from batchbus.streams import FellBehind
 from batchbus.vitals import Vitals
 
 log = structlog.get_logger()
 Serve = Callable[[Bus, Vitals], Coroutine[Any, Any, None]]
+
+
+class StartAgain(Exception):
+    """The service has thrown a damaged copy away, and builds it again as it starts."""
 
 
 def run_service(name: str, serve: Serve, credential: str = "") -> int:
@@ -46,29 +53,48 @@ async def _run(service: str, serve: Serve, credential: str) -> int:
     try:
         await first_of(_again_and_again(serve, _credential(service, credential)), stop.wait())
         status = 0
-    except* (Refused, BrokenStore, OSError) as errors:
+    except* BrokenStore as errors:
+        log.error("cannot go on", error=str(leaf(errors)), lasting=True)
+    except* (Refused, OSError) as errors:
         log.error("cannot go on", error=str(leaf(errors)))
-    except* Exception:
-        log.exception("crashed")
+    except* Exception as errors:
+        log.exception("crashed", error=fault_in_words(errors))
     log.info("stopped")
     return status
 
 
 async def _again_and_again(serve: Serve, credential: Credential) -> None:
+    clock, faults = Clock(), Faults()
     while True:
         try:
-            await _connected(serve, Bus(credential))
+            bus = Bus(credential)
+            await _connected(serve, bus, Vitals(bus, clock, faults))
         except* FellBehind:
             log.warning("the streams were trimmed while this service was away; starting again from a snapshot")
+        except* StartAgain as errors:
+            log.warning("starting again", why=str(leaf(errors)))
 
 
-async def _connected(serve: Serve, bus: Bus) -> None:
-    vitals = Vitals(bus)
+async def _check_bus(bus: Bus, clock: Clock) -> None:
+    """For the services that use the streams."""
+    if not nats_version.is_recent(bus.server_version):
+        cause = f"nats-server {bus.server_version} acknowledges writes that it could not sync"
+        raise Refused(Code.UNAVAILABLE, cause, f"upgrade it to {nats_version.OLDEST} or newer")
+    if await exists(bus, subjects.DECIDED):
+        info = await persistently(lambda: stream_info(bus, subjects.DECIDED))
+        clock.begin(info.ts.timestamp(), info.state.last_ts.timestamp())
+
+
+async def _connected(serve: Serve, bus: Bus, vitals: Vitals) -> None:
+    async def checked() -> None:
+        if bus.credential.kind not in ("user", "node", "gate"):
+            await _check_bus(bus, vitals.clock)
+        await serve(bus, vitals)
 
     async def work() -> None:
         await bus.connect()
         log.info("connected", pid=os.getpid())
-        await first_of(serve(bus, vitals), vitals.beat(), bus.closed.wait())
+        await first_of(checked(), vitals.beat(), bus.closed.wait())
         raise ConnectionError(f"the server closed the connection: {bus.last_error}")
 
     try:

@@ -10,9 +10,9 @@ import structlog
 from msgspec import Struct
 
 from batchbus import subjects
-from batchbus.bus import Bus
-from batchbus.formats import FORMAT, BrokenStore, check_head
-from batchbus.jetstream import call, exists, persistently, read_stored, stream_info
+from batchbus.bus import Bus, Message
+from batchbus.formats import FORMAT, BrokenStore, LostData, check_head
+from batchbus.jetstream import call, exists, hole, persistently, read_stored, stream_info
 from batchbus.ledger import Ledger
 from batchbus.state import State
 from batchbus.state_image import StateImage
@@ -45,8 +45,8 @@ class Snapshot(Struct, array_like=True):
     def state(self) -> State:
         return msgspec.msgpack.decode(self.state_image, type=StateImage).state() if self.state_image else State()
 
-    def ledger(self, last_id: int) -> Ledger:
-        return Ledger(last_id, self.receipts)
+    def ledger(self, last_id: int, now: float) -> Ledger:
+        return Ledger(last_id, self.receipts, now)
 
 
 class Stored(Struct, frozen=True, order=True):
@@ -73,7 +73,12 @@ async def fetch_snapshot(bus: Bus, stored: Stored) -> bytes | None:
     """None unless it is whole."""
     # A part that was sent again is there twice.
     parts: dict[bytes, bytes] = {}
-    await read_stored(bus, SNAPSHOTS, lambda _, m: parts.update({bytes(m.data[:4]): m.data[4:]}), only=stored.subject)
+
+    def take(_: int, message: Message) -> None:
+        parts[bytes(message.data[:4])] = message.data[4:]
+
+    with suppress(LostData):
+        await read_stored(bus, SNAPSHOTS, take, only=stored.subject)
     data = b"".join(parts[number] for number in sorted(parts))
     return data if hashlib.sha256(data).hexdigest() == stored.digest else None
 
@@ -97,23 +102,27 @@ def decode_snapshot(data: bytes) -> Snapshot:
     return msgspec.msgpack.decode(plain, type=Snapshot)
 
 
+async def newest_whole(bus: Bus, listed: list[Stored]) -> Snapshot:
+    for stored in listed:
+        with suppress(zlib.error, msgspec.DecodeError):
+            if data := await fetch_snapshot(bus, stored):
+                return decode_snapshot(data)
+        log.warning("a snapshot is damaged or unfinished; trying an older one", position=stored.at.decided)
+    return Snapshot()
+
+
 async def starting_point(bus: Bus) -> Snapshot:
     """The newest snapshot that is whole, and that the streams go on from."""
     if await exists(bus, RESTORING):
         raise BrokenStore("a restore into this store has not finished: run batchbus restore again")
     while True:
-        snapshot, listed = Snapshot(), await list_snapshots(bus)
-        for stored in listed:
-            with suppress(zlib.error, msgspec.DecodeError):
-                if data := await fetch_snapshot(bus, stored):
-                    snapshot = decode_snapshot(data)
-                    break
-            log.warning("a snapshot is damaged or unfinished; trying an older one", position=stored.at.decided)
+        listed = await list_snapshots(bus)
+        snapshot = await newest_whole(bus, listed)
         if (gap := await _gap_after(bus, snapshot.at)) is None:
             return snapshot
         # It may have been trimmed away while we read.
         if listed == await list_snapshots(bus):
-            raise BrokenStore(f"{gap}, and no snapshot that is whole covers it: restore a backup")
+            raise LostData(gap)
 
 
 async def _gap_after(bus: Bus, at: Positions) -> str | None:
@@ -121,5 +130,7 @@ async def _gap_after(bus: Bus, at: Positions) -> str | None:
         if await exists(bus, name):
             first = (await persistently(partial(stream_info, bus, name))).state.first_seq
             if first > position + 1:
-                return f"stream {name} has a hole from {position + 1} to {first - 1}"
+                return f"{hole(name, position + 1, first - 1)}, and no snapshot that is whole covers it"
+        elif position:
+            return f"stream {name} is missing"
     return None

@@ -12,11 +12,14 @@ import msgspec
 from batchbus import events
 from batchbus.calendar import Calendar
 from batchbus.catalog import Catalog
+from batchbus.clock import TOLERANCE_SECONDS
 from batchbus.dependencies import Dependencies
+from batchbus.faults import OnFault
 from batchbus.ids import WHOLE
 from batchbus.indices import Indices
 from batchbus.jobs import BackfillHold, Blob, Job, JobKey, Members, Outcome, Run
 from batchbus.limits import LARGEST_NUMBER
+from batchbus.lineage import Lineage
 from batchbus.nodes import UNLIMITED, Node, Nodes
 from batchbus.quotas import Quotas
 from batchbus.request import Request, Slot
@@ -39,6 +42,9 @@ class State:
         self.calendar = Calendar()
         self.reserved_jobs: dict[int, dict[Job, None]] = {}  # Those that run in each reservation.
         self.store = ""
+        self.restored: events.Restored | None = None
+        self.lineage = Lineage()
+        self.loss = ""  # The evidence, once the store is known to have lost data.
         self.elected = 0.0
         self._usable: list[Node] | None = None
         self._usable_capacity: Counter[str] | None = None
@@ -54,6 +60,7 @@ class State:
             events.Submitted: self._submitted,
             events.Founded: self._founded,
             events.Elected: self._elected,
+            events.LossFound: self._loss_found,
             events.Verdict: self._verdict,
             events.Booked: self._calendar_changed,
             events.Rebooked: self._calendar_changed,
@@ -78,15 +85,31 @@ class State:
     def last_id(self) -> int:
         return len(self.dependencies.fates) - 1
 
+    def has_had(self, number: int) -> bool:
+        """Whether a job was ever given that number."""
+        return 0 < number <= self.last_id and not self.dependencies.skipped(number)
+
     def apply(self, event: events.Decision, time: float) -> None:
+        if time < self.time - TOLERANCE_SECONDS:
+            self._rewind(time)
         self.time = time
         self._folds[type(event)](event)
+
+    def follow(self, event: events.Decision, time: float, on_fault: OnFault) -> bool:
+        """For a service that decides nothing, and does better with a flawed state than with none. False on a fault."""
+        try:
+            self.apply(event, time)
+        except Exception as error:
+            on_fault("fold", f"this replica's view lacks an event {type(event).__name__}", error)
+            return False
+        return True
 
     def fork(self) -> "State":
         """A copy of the live part, to try decisions on."""
         fork = State()
         fork.catalog, fork.hold, fork.time, fork.elected = self.catalog, self.hold, self.time, self.elected
         fork.store, fork.pool_used, fork.shares = self.store, self.pool_used.copy(), copy.deepcopy(self.shares)
+        fork.restored, fork.lineage, fork.loss = self.restored, self.lineage, self.loss
         fork.jobs = {number: job.copy() for number, job in self.jobs.items()}
         for number, index in self.running:
             job = fork.jobs[number]
@@ -168,6 +191,13 @@ class State:
     def shared_blob(self, data: bytes) -> Blob:
         return self._blobs.setdefault(data, Blob(data))
 
+    def _rewind(self, time: float) -> None:
+        self.calendar.rewind(time)
+        for node in self.nodes.values():
+            node.timeline, node.changed = None, min(node.changed, time)
+        self.elected = min(self.elected, time)
+        self._capacity_changed()
+
     def _touch(self, job: Job) -> None:
         job.revision += 1
         job.modified = self.time
@@ -176,7 +206,7 @@ class State:
         self.on_change(job)
 
     def _submitted(self, event: events.Submitted) -> None:
-        self.dependencies.fates += bytes(len(event.bundle.entries))
+        self.dependencies.add_jobs(event.first, len(event.bundle.entries))
         tally = self.shares.users[event.origin.user]
         for job in self.jobs_in(event):
             self.jobs[job.id] = job
@@ -186,13 +216,17 @@ class State:
             self.on_change(job)
 
     def _founded(self, event: events.Founded) -> None:
-        self.store = event.store
+        self.store, self.restored, self.loss = event.store, event.restored, ""
+
+    def _loss_found(self, event: events.LossFound) -> None:
+        self.loss = event.evidence
 
     def _elected(self, event: events.Elected) -> None:
         for node in self.nodes.values():
             node.up = False
         self.open_nodes.clear()
         self.elected = self.time
+        self.lineage = self.lineage.followed_by(event.term, event.after)
         self._capacity_changed()
 
     def _capacity_changed(self) -> None:
@@ -285,6 +319,7 @@ class State:
         if job.holds and not (event.holds or job.run):
             job.freed = self.time
         job.holds = event.holds
+        job.system_hold = (event.why or job.system_hold) if "s" in event.holds else None
         self._touch(job)
 
     def _started(self, event: events.Started) -> None:

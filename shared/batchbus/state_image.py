@@ -1,13 +1,14 @@
 """The state as plain data, for snapshots. What can be worked out from the rest is left out."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from batchbus.catalog import Catalog
-from batchbus.events import CatalogChanged, NodeUp
+from batchbus.events import CatalogChanged, NodeUp, Restored
 from batchbus.job_table import JobTable
 from batchbus.jobs import BackfillHold
 from batchbus.limits import LARGEST_NUMBER
+from batchbus.lineage import Lineage
 from batchbus.nodes import Node, as_told
 from batchbus.reservations import Reservation, Track
 from batchbus.shares import Tally
@@ -39,6 +40,9 @@ class StateImage(Struct):
     last_reservation: int
     plan_version: int
     store: str = ""
+    restored: Restored | None = None
+    lineage: Lineage = field(default_factory=Lineage)
+    loss: str = ""
 
     @classmethod
     def of(cls, state: State) -> "StateImage":
@@ -60,6 +64,9 @@ class StateImage(Struct):
             calendar.last_id,
             calendar.version,
             state.store,
+            state.restored,
+            state.lineage,
+            state.loss,
         )
 
     def state(self) -> State:
@@ -87,6 +94,7 @@ class StateImage(Struct):
         for user, tally in self.tallies.items():
             state.shares.users[user] = replace(tally, used=state.shares.users[user].used)
         state.store, state.elected, state.hold = self.store, self.elected, self.hold
+        state.restored, state.lineage, state.loss = self.restored, self.lineage, self.loss
         self._fill_calendar(state)
         return state
 

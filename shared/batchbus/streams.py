@@ -15,8 +15,8 @@ from msgspec import Struct
 
 from batchbus import subjects
 from batchbus.bus import Bus, JetStreamError, Message, NoReply
-from batchbus.formats import FORMAT, BrokenStore, check_head
-from batchbus.jetstream import consume, persistently, stream_info
+from batchbus.formats import FORMAT, LostData, check_head
+from batchbus.jetstream import NotDelivered, Shortfall, StreamInfo, consume, hole, persistently, stream_info
 
 E = TypeVar("E")
 
@@ -25,8 +25,6 @@ _WRITER_BYTES = 8
 _LONGEST_REST = 0.05
 _LATELY_SECONDS = 0.5
 _WRONG_SEQUENCE = (10071, 10164)
-# A replica that has just taken the lead may briefly report less than another has delivered.
-_SHORTFALL_SECONDS = 20
 
 
 class Batch(Struct, Generic[E], omit_defaults=True):
@@ -53,6 +51,11 @@ class FellBehind(Exception):
     """What the reader needs next has been trimmed away. It must start again from a snapshot."""
 
 
+def as_message(batch: Batch[Any]) -> bytes:
+    """Of a batch that is small enough for one."""
+    return msgspec.msgpack.encode(_Frame(FORMAT, bytes(_WRITER_BYTES), 0, 1, msgspec.msgpack.encode(batch)))
+
+
 async def store_at(bus: Bus, name: str, sequence: int, data: bytes) -> bool:
     """False if that place is taken. The fence lets only one message in, however often this one is sent."""
     try:
@@ -71,6 +74,7 @@ class Stream(Generic[E]):
         self.name = name
         self.position = after
         self.on_commit: Callable[[float], None] = lambda seconds: None
+        self.write_failure: tuple[float, str] | None = None  # Since when the append in flight has failed, and why.
         self.writer = secrets.token_bytes(_WRITER_BYTES)  # Our name in what we append.
         self._last_write = self.writer, 0.0  # Whose batch was the last, and its time.
         self._bus = bus
@@ -86,7 +90,17 @@ class Stream(Generic[E]):
         self._looking = asyncio.Lock()
         self._looks = 0
         self._last = 0
-        self._short_since = 0.0
+        self._expected = 0
+        self._shortfall = Shortfall(bus)
+
+    @property
+    def whole(self) -> int:
+        """The position of the last whole batch. A writer that dies may leave parts of another behind it."""
+        return self.position - len(self._parts)
+
+    def expect(self, position: int) -> None:
+        """Someone has read this far, so a stream that ends sooner has lost data."""
+        self._expected = max(self._expected, position)
 
     def rival(self) -> bytes | None:
         """Another writer, if the last batch is theirs and was stored lately."""
@@ -133,7 +147,7 @@ class Stream(Generic[E]):
             self._crowded_commit = seconds * (len(batch.events) > 1)
             return True
         finally:
-            self._writing = None
+            self._writing = self.write_failure = None
 
     async def let_gather(self, commits: float) -> None:
         """After a batch of several events, rests for that many times as long as its commit took.
@@ -145,11 +159,16 @@ class Stream(Generic[E]):
 
     async def _store(self, frame: _Frame, sequence: int) -> None:
         """Returns once some frame holds `sequence`."""
-        payload = msgspec.msgpack.encode(frame)
+        payload, began = msgspec.msgpack.encode(frame), time.monotonic()
 
         async def send() -> None:
             while self.position < sequence:
-                if await store_at(self._bus, self.name, sequence, payload):
+                try:
+                    stored = await store_at(self._bus, self.name, sequence, payload)
+                except (NoReply, JetStreamError) as error:
+                    self.write_failure = began, str(error)
+                    raise
+                if stored:
                     if self.position < sequence:
                         self._accept(frame)
                 else:
@@ -160,37 +179,43 @@ class Stream(Generic[E]):
 
         await persistently(send)
 
-    async def end(self) -> int:
-        return (await stream_info(self._bus, self.name)).state.last_seq
+    async def info(self) -> StreamInfo:
+        return await stream_info(self._bus, self.name)
+
+    def read(self, sequence: int, data: bytes) -> None:
+        """Takes the next message, from the bus or from a backup."""
+        try:
+            check_head(f"stream {self.name}", data)
+            self._accept(self._frames.decode(data))
+        except (msgspec.DecodeError, zlib.error) as error:
+            raise LostData(f"message {sequence} of stream {self.name} is damaged ({error})") from None
 
     async def _look_up(self) -> None:
-        known, extent = self.position, (await stream_info(self._bus, self.name)).state
+        known, extent = max(self.position, self._expected), (await self.info()).state
         if extent.first_seq > self.position + 1:
             raise FellBehind(self.name)
         if extent.last_seq < known:
-            self._short_since = self._short_since or time.monotonic()
-            if time.monotonic() - self._short_since < _SHORTFALL_SECONDS:
-                raise NoReply
-            raise BrokenStore(f"stream {self.name} ends at {extent.last_seq}, yet {known} was read: it has lost data")
-        self._last, self._short_since = extent.last_seq, 0.0
+            raise self._shortfall.at(known, f"stream {self.name} ends at {extent.last_seq}, yet {known} was read")
+        if extent.last_seq == self.position:
+            self._shortfall.clear()
+        self._last = extent.last_seq
 
     async def _consume(self) -> None:
         await self._look_up()
         try:
-            await consume(self._bus, self.name, self.position + 1, self._read)
-        except BrokenStore:
-            await persistently(self._look_up)  # A hole may be the work of a trim.
-            raise
+            await consume(self._bus, self.name, self.position + 1, self._last, self._take)
+        except NotDelivered:
+            if self.position < self._last:
+                raise self._hole_until(self._last) from None
 
-    def _read(self, sequence: int, message: Message) -> None:
+    def _take(self, sequence: int, message: Message) -> None:
         if sequence > self.position + 1:
-            raise BrokenStore(f"stream {self.name} has a hole: {sequence} follows {self.position}")
+            raise self._hole_until(sequence - 1)
         if sequence > self.position:
-            try:
-                check_head(f"stream {self.name}", message.data)
-                self._accept(self._frames.decode(message.data))
-            except (msgspec.DecodeError, zlib.error) as error:
-                raise BrokenStore(f"message {sequence} of stream {self.name} is damaged: {error}") from None
+            self.read(sequence, message.data)
+
+    def _hole_until(self, last: int) -> Exception:
+        return self._shortfall.at(self.position, hole(self.name, self.position + 1, last))
 
     def _accept(self, frame: _Frame) -> None:
         self.position += 1

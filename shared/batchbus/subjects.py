@@ -5,10 +5,11 @@ from urllib.parse import quote, unquote
 ADMITTED, PLANNED, DECIDED = "ADMITTED", "PLANNED", "DECIDED"
 SNAPSHOTS, HISTORY, RESTORING = "SNAPSHOTS", "HISTORY", "RESTORING"
 BUCKET = "CATALOG"
-CATALOG_KEY = "site"
+CATALOG_KEY, PROGRESS_KEY = "site", "progress"
 ROLL_CALL = "batchbus.rollcall"
 PULSE_CALL = "batchbus.pulsecall"
 BEACON = "batchbus.beacon"  # Heard on every NATS server that is part of a majority.
+SERVER_CALL = "$SYS.REQ.ACCOUNT.PING.STATZ"  # Every NATS server answers this, with its name, version and time.
 
 
 def token(name: str) -> str:

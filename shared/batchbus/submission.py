@@ -10,7 +10,7 @@ import time
 from batchbus.directives import DEFAULT_PREFIX, Directives, clean_script, read_directives
 from batchbus.ids import names_server
 from batchbus.options import LOCAL_FIELDS, parse_start_time
-from batchbus.refusal import Code, Refused, quoted
+from batchbus.refusal import Code, Refused, not_utf8, quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -55,6 +55,8 @@ class Submitter:
             self.workdir = os.path.abspath(workdir or _current_folder())
         except FileNotFoundError:
             raise Refused(Code.BAD_VALUE, "the current folder no longer exists", "cd to one that does") from None
+        if not _is_text(self.workdir):
+            raise not_utf8("the folder", self.workdir, "rename it, or cd to it through a link with a plain name")
         self.notes: list[str] = []
         self._writable: set[str] = set()
         self._directives: dict[tuple[str | bytes, str], Directives] = {}

@@ -15,6 +15,8 @@ from msgspec import Meta, Struct
 
 from batchbus import subjects
 from batchbus.bus import Bus, JetStreamError, NoReply
+from batchbus.clock import Clock
+from batchbus.faults import Faults, Part, Tally
 from batchbus.jobs import Count, Remark, Seconds
 from batchbus.refusal import Code, Refused, quoted
 from batchbus.streams import Stream
@@ -22,7 +24,15 @@ from batchbus.streams import Stream
 Role = Literal["starting", "active", "standby", "stopped"]
 PULSE_SECONDS = 1.0
 BEACON_KINDS = ("planner", "negotiator")  # Few, as every client hears each of their replicas.
+_TROUBLE_SECONDS = 3
 COMMIT_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0)
+
+
+class Room(Struct):
+    """Bytes, on the store's disk."""
+
+    free: Count
+    total: Count
 
 
 class Pulse(Struct):
@@ -34,16 +44,24 @@ class Pulse(Struct):
     lag_seconds: Seconds  # For how long the oldest of them has been known to wait.
     commits: Annotated[list[Count], Meta(max_length=len(COMMIT_BOUNDS) + 1)]  # How many took up to each bound.
     commit_seconds: Seconds
+    clock: Seconds = 0.0  # Its machine's time of day.
+    trouble: Remark = ""
+    faults: dict[Part, Tally] = {}
+    disk: Room | None = None
 
 
 class _Input(Struct):
     stream: Stream[Any]
     done: Callable[[], int]
     ends: deque[tuple[float, int]]  # When each end of the stream was seen that it has not yet reached.
+    unanswered_since: float | None = None  # Of the looks at it that have failed in a row.
 
 
 class Vitals:
-    def __init__(self, bus: Bus) -> None:
+    def __init__(self, bus: Bus, clock: Clock | None = None, faults: Faults | None = None) -> None:
+        self.clock = clock or Clock()
+        self.faults = faults or Faults()
+        self.disk: Callable[[], Room | None] = lambda: None
         self._role: Role = "starting"
         self._news = asyncio.Event()
         self._bus = bus
@@ -64,7 +82,17 @@ class Vitals:
     @property
     def trouble(self) -> str:
         """Empty if it is healthy."""
-        return "the bus is not reachable" if not self._bus.connected else "starting" * (self.role == "starting")
+        if not self._bus.connected:
+            return "the bus is not reachable"
+        lately = time.monotonic() - _TROUBLE_SECONDS
+        for name, item in self._inputs.items():
+            if item.unanswered_since is not None and item.unanswered_since < lately:
+                return f"stream {name} does not answer, as when most NATS servers are down"
+            if item.stream.write_failure and item.stream.write_failure[0] < lately:
+                return f"it cannot write to stream {name}: {item.stream.write_failure[1][:200]}"
+        if self._bus.without_beacon:
+            return "no planner or negotiator that can write is heard"
+        return "starting" if self.role == "starting" else ""
 
     def watch(self, stream: Stream[Any], done: Callable[[], int] | None = None) -> None:
         """`done` gives how far it has acted, if that is not as far as it has read."""
@@ -98,12 +126,20 @@ class Vitals:
 
         async def look(item: _Input) -> None:
             nonlocal signalled
-            with suppress(NoReply, JetStreamError):
-                if (end := await item.stream.end()) > item.done():
-                    item.ends.append((time.monotonic(), end))
-                if not signalled:
-                    signalled = True
-                    await self._bus.publish(subjects.BEACON, b"")
+            asked = time.monotonic()
+            try:
+                info = await item.stream.info()
+            except (NoReply, JetStreamError):
+                item.unanswered_since = item.unanswered_since or asked
+                return
+            item.unanswered_since = None
+            if info.state.last_seq > item.done():
+                item.ends.append((time.monotonic(), info.state.last_seq))
+            if item.stream.name == subjects.DECIDED:
+                self.clock.hear(info.ts.timestamp())
+            if not signalled:
+                signalled = True
+                await self._bus.publish(subjects.BEACON, b"")
 
         while True:
             await asyncio.sleep(PULSE_SECONDS)
@@ -133,8 +169,12 @@ class Vitals:
                 item.ends.popleft()
             if item.ends:
                 lag, oldest = lag + item.ends[-1][1] - item.done(), min(oldest, item.ends[0][0])
+            # While a stream does not answer, nobody can say that nothing waits in it.
+            oldest = min(oldest, item.unanswered_since or now)
         place = self._replica, os.uname().nodename, os.getpid()
         pulse = Pulse(*place, self.role, lag, now - oldest, self._commits, self._commit_seconds)
+        pulse.clock, pulse.trouble = time.time(), self.trouble
+        pulse.faults, pulse.disk = self.faults.tallies(), self.disk()
         subject = subjects.pulse(credential.kind, subjects.token(credential.user))
         await self._bus.publish(subject, msgspec.msgpack.encode(pulse))
 

@@ -39,7 +39,7 @@ from batchbus.timelines import Outlook, fit_in_reservation, fit_now, place_withi
 def own_obstacle(job: Job, now: float) -> JobReason | None:
     """What keeps this job in particular from starting."""
     if job.holds:
-        return OnHold(job.holds)
+        return OnHold(job.holds, job.system_hold)
     if job.unmet:
         return Depends(next(iter(job.unmet)), len(job.unmet))
     if job.spec.start_after > now:

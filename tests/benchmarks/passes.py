@@ -5,7 +5,7 @@ from statistics import median
 from batchbus import JobRequest, events
 from batchbus.jobs import Outcome
 from batchbus.orders import Attempt, Report
-from batchbus.scheduling.decisions import Decisions
+from batchbus.state import State
 from batchbus_agent.declaration import declare
 from batchbus_negotiator.core import Negotiator
 from tests.benchmarks.figures import Row, seconds
@@ -19,9 +19,11 @@ SITE = '[[quotas]]\nname = "one"\nrunning = { jobs = 1 }'
 class Core:
     def __init__(self):
         self.site = Pipeline(SITE, nodes=())
-        self.core = Negotiator(Decisions(), self.site.now)
+        self.core = Negotiator(State(), self.site.instant)
         reports = [(f"n{n}", Report("", declared=declare(f"n{n}:ncpus=64")[1])) for n in range(NODES)]
-        self.core.round(self.site.now, [events.ApplySite(self.site.origin("root"), self.site.state.catalog)], reports)
+        self.core.round(
+            self.site.instant, [events.ApplySite(self.site.origin("root"), self.site.state.catalog)], reports
+        )
 
     def command(self, user, jobs):
         origin = self.site.origin(user)
@@ -31,12 +33,12 @@ class Core:
         """A hundred users, and no two of a user's jobs alike."""
         jobs = [JobRequest(script="", resources={"walltime": 60 + n}) for n in range(WAITING // 100 + 1)]
         for user in range(100):
-            self.core.round(self.site.now, [self.command(f"user{user}", jobs)])
+            self.core.round(self.site.instant, [self.command(f"user{user}", jobs)])
         assert len(self.core.state.jobs) - len(self.core.state.running) == WAITING
         return self
 
     def start_one(self):
-        core, now, command = self.core, self.site.now, self.command("newcomer", [JobRequest(script="")])
+        core, now, command = self.core, self.site.instant, self.command("newcomer", [JobRequest(script="")])
         taken = seconds(lambda: (core.round(now, [command]), list(core.dispatch.take(0))))
         node = core.state.running[command.first, -1].run.slots[0].node
         core.round(now, reports=[(node, Report("", [(Attempt(command.first, -1, 1), Outcome("exit", 0))]))])

@@ -26,6 +26,7 @@ from batchbus.request import Request
 from batchbus.snapshots import Snapshot
 from batchbus.streams import Batch, Stream
 from batchbus.verbs import VERBS
+from batchbus.vitals import Vitals
 from batchbus_cli.launcher.server_binary import find_server
 from batchbus_router.recorder import Recorder
 from batchbus_router.site import compile_site
@@ -183,7 +184,7 @@ def test_the_examples_in_the_docs_submit_a_job_and_hear_that_it_finished(cluster
 async def routers(bare, monkeypatch):
     """Two recorders, each with the task that commits for it. The first has just written."""
     await create_stream(bare, "ADMITTED")
-    recorders = [Recorder(bare, Snapshot()) for _ in range(2)]
+    recorders = [Recorder(bare, Snapshot(), Vitals(bare)) for _ in range(2)]
     tasks = [asyncio.create_task(work) for r in recorders for work in (r.commit(), r.admitted.follow())]
     await recorders[1].admitted.catch_up()
     await recorders[0].store(one_job("first"))

@@ -137,13 +137,13 @@ def test_a_service_that_was_away_while_the_streams_were_trimmed_starts_again_fro
 
 @pytest.mark.parametrize("what", ["stream ADMITTED", "the snapshot", "the catalog"])
 def test_a_newer_format_is_refused_by_name(own_cluster, what):
-    newer = msgspec.msgpack.encode([2, "anything"])
+    newer = msgspec.msgpack.encode([FORMAT + 1, "anything"])
 
     async def store(bus):
         if what == "the snapshot":
             await store_snapshot(bus, Positions(1, 1, 1), zlib.compress(newer))
         elif what == "the catalog":
-            await bus.jetstream("$KV.CATALOG.site", b'{"format": 2, "catalog": []}')
+            await bus.jetstream("$KV.CATALOG.site", b'{"format": %d, "catalog": []}' % (FORMAT + 1))
         else:
             await bus.jetstream(subjects.stream(subjects.ADMITTED), newer)
 
@@ -155,7 +155,7 @@ def test_a_newer_format_is_refused_by_name(own_cluster, what):
 
     asyncio.run(run())
     said = own_cluster.run("batchbus", "serve", "negotiator" if what == "the catalog" else "router", status=1).stderr
-    assert f"{what} has format 2, and this batchbus reads up to format 1" in said
+    assert f"{what} has format {FORMAT + 1}, and this batchbus reads up to format {FORMAT}" in said
 
 
 def test_history_leaves_the_store_once_its_window_has_passed(tmp_path):
@@ -213,7 +213,7 @@ def test_a_backup_of_a_running_cluster_comes_up_elsewhere(tmp_path, trimmed):
         cluster.run("batchbus", "backup", file := tmp_path / "copy.backup")
         assert file.stat().st_mode & 0o777 == 0o600
         assert "already has a store" in cluster.run("batchbus", "restore", file, status=1).stderr
-    copy.run("batchbus", "restore", file)
+    copy.run("batchbus", "restore", "--no-hold", file)
     with copy:
         after = everything(copy, held)
         assert after[0].pop(late)["job_state"] == "H" and keyed_submit(copy) == keyed
@@ -249,8 +249,10 @@ def test_a_restore_onto_the_same_nodes_keeps_the_jobs_that_it_knows_and_confuses
     cluster.run("batchbus", "restore", "--hold", file)
     cluster.start()
 
-    assert [cluster.shell(f"exit {status}") for status in (6, 7)] == forgotten
-    assert [cluster.finished(job)["Exit_status"] for job in (*forgotten, ends_unseen)] == [6, 7, 5]
+    new = [cluster.shell(f"exit {status}") for status in (6, 7)]
+    assert new == ["2000001.test", "2000002.test"]
+    assert [cluster.finished(job)["Exit_status"] for job in (*new, ends_unseen)] == [6, 7, 5]
+    assert all("Unknown Job Id" in cluster.run(verb, forgotten[0], status=153).stderr for verb in ("qstat", "qdel"))
     assert not psutil.pid_exists(pids("stranger")[0])
     assert [cluster.job(job)["job_state"] for job in (goes_on, ends_seen)] == ["R", "H"]
     assert "no longer had it after the restore" in cluster.run("batchbus", "explain", ends_seen).stdout
@@ -278,13 +280,13 @@ def test_a_stopped_cluster_can_be_backed_up_and_a_bad_file_is_refused_before_any
     own_cluster.stop()
     own_cluster.run("batchbus", "backup", file := tmp_path / "copy.backup")
     whole, copy = file.read_bytes(), Cluster(tmp_path / "elsewhere", nodes=["n2:ncpus=8"])
-    newer = gzip.decompress(whole).replace(b"\x93\x01\xcb", b"\x93\x02\xcb", 1)
+    newer = gzip.decompress(whole).replace(bytes([0x93, FORMAT, 0xCB]), bytes([0x93, FORMAT + 1, 0xCB]), 1)
     flipped = whole[:200] + bytes([whole[200] ^ 1]) + whole[201:]
     for data, words in [
         (whole[:-9], "not a whole"),
         (flipped, "not a whole"),
         (b"", "not a whole"),
-        (gzip.compress(newer), "has format 2"),
+        (gzip.compress(newer), f"has format {FORMAT + 1}"),
     ]:
         file.write_bytes(data)
         assert words in copy.run("batchbus", "restore", file, status=1).stderr and not copy.folder.exists()
@@ -295,7 +297,7 @@ def test_a_stopped_cluster_can_be_backed_up_and_a_bad_file_is_refused_before_any
 def test_the_sample_of_every_format_opens_whole(tmp_path, version, kind):
     sample, cluster = ROOT / f"tests/stores/format-{version}", Cluster(tmp_path)
     if kind == "sample.backup":
-        cluster.run("batchbus", "restore", sample / kind)
+        cluster.run("batchbus", "restore", "--no-hold", sample / kind)
     else:
         shutil.unpack_archive(sample / kind, cluster.folder)
     expected = json.loads((sample / "contents.json").read_text())

@@ -39,6 +39,13 @@ class SlurmReasons:
 
     def of(self, job: Job) -> str:
         """Its reason and its detailed status, parted by a tab."""
+        try:
+            return self._of(job)
+        except Exception as error:
+            self._picture.on_fault("view", f"job {job.id} is shown without its reason", error)
+            return "None\tQUEUED_ACTIVE"
+
+    def _of(self, job: Job) -> str:
         picture = self._picture
         if job.holds:
             return "JobHeldUser\tUSER_ON_HOLD" if job.holds == "u" else "JobHeldAdmin\tSYSTEM_ON_HOLD"

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import msgspec
-import structlog
 from msgspec import Struct
 
 from batchbus.refusal import Refused
@@ -18,7 +17,6 @@ from batchbus_aggregator.web.panels.reading import Reading
 from batchbus_aggregator.web.query import Query
 from batchbus_aggregator.web.ticks import Current, changes
 
-log = structlog.get_logger()
 _STALE_SECONDS = 10
 
 
@@ -111,6 +109,6 @@ class Feeds:
                 return event(panel.name, await panel.build(reading))
             except Refused as refused:
                 return event(panel.name, {"error": str(refused)})
-            except Exception:
-                log.exception("a panel of the web page failed", panel=panel.name)
+            except Exception as error:
+                picture.on_fault("view", f"the web page lacks its panel {panel.name}", error)
                 return event(panel.name, {"error": "This could not be worked out. The aggregator's log says why."})

@@ -2,8 +2,6 @@
 
 import asyncio
 
-import structlog
-
 from batchbus.jobs import Job
 from batchbus_aggregator.explaining import LookAhead
 from batchbus_aggregator.picture import Picture
@@ -11,7 +9,6 @@ from batchbus_aggregator.web.audience import Audience
 from batchbus_aggregator.web.pacing import SHARE, Budget, Stint
 from batchbus_aggregator.web.ticks import Current, changes
 
-log = structlog.get_logger()
 _MOST_SECONDS = 3.0
 _SHOW_SECONDS = 0.5
 _STALE_SECONDS = 60
@@ -40,8 +37,8 @@ class Forecast:
             async with self._budget.stint() as stint:
                 try:
                     await self._look_ahead(picture, stint)
-                except Exception:
-                    log.exception("the web page has no estimates")
+                except Exception as error:
+                    picture.on_fault("view", "the web page has no estimates", error)
                     self._publish(None)
             # Or it would take half of the budget for ever.
             await asyncio.sleep(stint.spent / SHARE)

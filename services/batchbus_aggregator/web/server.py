@@ -12,6 +12,7 @@ from batchbus.credential import Credential
 from batchbus.refusal import Code, Refused
 from batchbus.vitals import Vitals, host_and_port
 from batchbus_aggregator.follower import Follower
+from batchbus_aggregator.health import HealthWatch
 from batchbus_aggregator.metrics import Metrics
 from batchbus_aggregator.web.access import add_safety_headers, guard
 from batchbus_aggregator.web.address import bound_url, given_url
@@ -29,7 +30,7 @@ _STOP_SECONDS = 0.1
 
 @asynccontextmanager
 async def serving_web(
-    follower: Follower, metrics: Metrics, vitals: Vitals, credential: Credential
+    follower: Follower, metrics: Metrics, health: HealthWatch, vitals: Vitals, credential: Credential
 ) -> AsyncIterator[str]:
     """Gives the page's address, with its token."""
     if (address := os.environ.get("BATCHBUS_WEB") or "0").lower() == "off":
@@ -41,7 +42,7 @@ async def serving_web(
     token = hmac.new(credential.password.encode(), b"web", "sha256").hexdigest()[:40]
     application = web.Application(middlewares=[guard(token, secure=url.startswith("https:"))])
     application.on_response_prepare.append(add_safety_headers)
-    application.add_routes(_routes(Feeds(follower.current), metrics, vitals))
+    application.add_routes(_routes(Feeds(follower.current), metrics, health, vitals))
     runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=_STOP_SECONDS)
     await runner.setup()
     try:
@@ -56,7 +57,7 @@ async def serving_web(
         await runner.cleanup()
 
 
-def _routes(feeds: Feeds, metrics: Metrics, vitals: Vitals) -> list[web.RouteDef]:
+def _routes(feeds: Feeds, metrics: Metrics, health: HealthWatch, vitals: Vitals) -> list[web.RouteDef]:
     files = {path.name: (path.read_bytes(), _TYPES[path.suffix]) for path in _STATIC.iterdir() if path.suffix in _TYPES}
 
     def file(name: str) -> web.Response:
@@ -72,12 +73,12 @@ def _routes(feeds: Feeds, metrics: Metrics, vitals: Vitals) -> list[web.RouteDef
         return file(request.match_info["name"])
 
     async def live(request: web.Request) -> web.StreamResponse:
-        return await stream(request, feeds, parse_query(request.query.items()), vitals)
+        return await stream(request, feeds, parse_query(request.query.items()), health, vitals)
 
     async def show_metrics(_: web.Request) -> web.Response:
         return web.Response(body=metrics.text(), headers={"Content-Type": _METRICS_TYPE})
 
-    async def health(_: web.Request) -> web.Response:
+    async def own_health(_: web.Request) -> web.Response:
         return web.Response(status=503 if vitals.trouble else 200, text=f"{vitals.trouble or vitals.role}\n")
 
     return [
@@ -85,5 +86,5 @@ def _routes(feeds: Feeds, metrics: Metrics, vitals: Vitals) -> list[web.RouteDef
         web.get("/static/{name}", static),
         web.get("/live", live, allow_head=False),
         web.get("/metrics", show_metrics),
-        web.get("/healthz", health),
+        web.get("/healthz", own_health),
     ]

@@ -45,7 +45,12 @@ def _rights(credential: Credential) -> tuple[list[str], list[str]]:
     to_askers = [f"{subjects.service_inbox(name)}.>" for name in ("router", "aggregator", "negotiator")]
     planner, negotiator = subjects.active("planner"), subjects.active("negotiator")
     read_catalog = f"$JS.API.STREAM.MSG.GET.{bucket.STREAM}"
-    write_catalog = [read_catalog, bucket.SUBJECT, *(f"$JS.API.STREAM.{c}.{bucket.STREAM}" for c in ("INFO", "CREATE"))]
+    write_catalog = [
+        read_catalog,
+        bucket.SUBJECT,
+        bucket.PROGRESS_SUBJECT,
+        *(f"$JS.API.STREAM.{c}.{bucket.STREAM}" for c in ("INFO", "CREATE")),
+    ]
     node = subjects.token(credential.name) if credential.kind == "node" else "*"
     orders, results, heartbeats = (subjects.node(node, kind) for kind in ("orders", "results", "heartbeat"))
     streams = (ADMITTED, PLANNED, DECIDED)
@@ -66,7 +71,8 @@ def _rights(credential: Credential) -> tuple[list[str], list[str]]:
             return [*_writes(DECIDED), *_reads(PLANNED), *write_catalog, *talks], [results, heartbeats, negotiator]
         case "aggregator":
             listens = [*_requests(*verbs_of("aggregator"), "lml.*"), heartbeats, subjects.pulse("*", "*")]
-            talks = [*to_users, planner, negotiator, subjects.PULSE_CALL]
+            talks = [*to_users, planner, negotiator, subjects.PULSE_CALL, subjects.SERVER_CALL]
+            talks.append(f"$JS.API.STREAM.INFO.{bucket.STREAM}")
             trims = [
                 f"$JS.API.{c}.{s}" for c in ("STREAM.PURGE", "CONSUMER.LIST") for s in (*streams, SNAPSHOTS, HISTORY)
             ]

@@ -16,6 +16,9 @@ from batchbus_cli.access.certificate import as_address
 from batchbus_cli.access.rights import permissions
 
 _TO_ROUTES = 2000  # From the clients' port to the one that servers reach each other by.
+EVERY_ADDRESS = "0.0.0.0"
+# Left to itself, the server caps its store at 75% of what is free as it starts, which the store may be above.
+_NO_CAP = 1 << 50
 
 
 class Layout(Struct):
@@ -24,6 +27,7 @@ class Layout(Struct):
     owner: str = ""  # Of a private cluster.
     launched: bool = False  # Its one server is that of batchbus up, with its store in this folder.
     web_port: int = 0  # Kept, so that links to the page outlive a restart.
+    bind: str = ""  # The address that the one server listens at, where batchbus up has worked that out.
 
     @property
     def urls(self) -> list[str]:
@@ -39,6 +43,13 @@ def parse_address(text: str) -> tuple[str, int]:
     raise Refused(Code.BAD_VALUE, f"a server cannot be at {quoted(text)}", fix)
 
 
+def _address_of(hosts: list[str]) -> str:
+    """What a name stands for on the servers' own hosts cannot be told from here."""
+    if hosts == ["localhost"]:
+        return "127.0.0.1"
+    return hosts[0] if len(hosts) == 1 and as_address(hosts[0]) else EVERY_ADDRESS
+
+
 def server_config(layout: Layout, credentials: Collection[Credential]) -> str:
     users = {
         admin: [
@@ -48,17 +59,16 @@ def server_config(layout: Layout, credentials: Collection[Credential]) -> str:
         ]
         for admin in (False, True)
     }
-    host, tls = layout.hosts[0], {"cert_file": "certificate.pem", "key_file": "key.pem", "timeout": 10}
+    tls = {"cert_file": "certificate.pem", "key_file": "key.pem", "timeout": 10}
     config = {
-        # A host's own name often stands for loopback on that host.
-        "host": host if as_address(host) and len(layout.hosts) == 1 else "0.0.0.0",
+        "host": layout.bind or _address_of(layout.hosts),
         "port": layout.port,
         "max_payload": limits.PAYLOAD_BYTES,
         "max_subscriptions": 1000,
         "ping_interval": "5s",  # A replica that hangs gets its share of the requests until it is dropped.
         "ping_max": 3,
         "tls": tls,
-        "jetstream": {"sync_interval": "always"},
+        "jetstream": {"sync_interval": "always", "max_file_store": _NO_CAP},
         "authorization": {"timeout": 10},
         "accounts": {"BATCHBUS": {"jetstream": "enabled", "users": users[False]}, "SYS": {"users": users[True]}},
         "system_account": "SYS",

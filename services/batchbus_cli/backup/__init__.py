@@ -1,1 +1,1 @@
-"""batchbus backup and batchbus restore"""
+"""batchbus backup, restore and recover"""

@@ -1,16 +1,26 @@
-"""batchbus backup and batchbus restore"""
+"""batchbus backup, restore and recover"""
 
+from __future__ import annotations
+
+import os
 import shutil
+import stat
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from batchbus.refusal import Code, Refused
 from batchbus_cli.output import clock, json_option, report
 from batchbus_cli.private_files import private_file
+
+if TYPE_CHECKING:
+    from batchbus.bus import Bus
+    from batchbus_cli.backup.restoring import Result
 
 
 @click.command()
@@ -27,6 +37,9 @@ def backup(file: Path, as_json: bool) -> None:
     if str(file) == "-":
         if as_json or sys.stdout.isatty():
             raise click.UsageError("with -, send standard output to a file or a pipe, and leave out --json")
+        # The shell made the file, with the user's umask, and it is about to hold everyone's scripts.
+        if stat.S_ISREG(os.fstat(1).st_mode):
+            os.fchmod(1, 0o600)
         # A copy that a trim overtakes starts again, which a pipe cannot.
         with tempfile.TemporaryFile() as whole:
             on_the_store(lambda bus: write_backup(bus, whole), new=False)
@@ -44,12 +57,15 @@ def backup(file: Path, as_json: bool) -> None:
 
 @click.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path))
-@click.option("--hold", is_flag=True, help="Put a system hold on every unfinished job; qrls -h s releases one.")
+@click.option(
+    "--hold/--no-hold", default=True, help="Hold every unfinished job, as it may have run since. Default: hold."
+)
 @json_option
 def restore(file: Path, hold: bool, as_json: bool) -> None:
     """Fill a new cluster's store from a backup, or with - from standard input. Then start it, as with batchbus up."""
-    from batchbus_cli.backup.copying import check_backup, restore_backup
+    from batchbus_cli.backup.copying import check_backup
     from batchbus_cli.backup.reaching import on_the_store
+    from batchbus_cli.backup.restoring import restore_backup
 
     with ExitStack() as stack:
         if str(file) == "-":
@@ -58,7 +74,49 @@ def restore(file: Path, hold: bool, as_json: bool) -> None:
             with open(file, "wb") as copy:
                 shutil.copyfileobj(sys.stdin.buffer, copy)
         head = check_backup(file)
-        on_the_store(lambda bus: restore_backup(bus, file, head, hold), new=True)
-    taken = clock(head.time)
-    jobs = "are held" if hold else "will run, even if they have run since"
-    report(as_json, {"time": head.time, "held": hold}, f"restored as of {taken}; jobs that were unfinished then {jobs}")
+        result = on_the_store(lambda bus: restore_backup(bus, file, head, hold), new=True)
+    found = {"time": head.time, "held": hold, "unfinished": result.unfinished, "next_job": result.next_job}
+    report(as_json, found, f"restored as of {clock(head.time)}\n{_what_next(result, hold)}")
+
+
+@click.command()
+@json_option
+def recover(as_json: bool) -> None:
+    """Mend a store that has lost data, keeping all that can be read. Stop the cluster's services first.
+
+    It is then as after a restore: unfinished jobs are held, and job numbers skip ahead.
+    """
+    from batchbus import folder, subjects
+    from batchbus.jetstream import exists, has_readers
+    from batchbus_cli.backup.copying import write_salvage
+    from batchbus_cli.backup.reaching import on_the_store
+    from batchbus_cli.backup.restoring import restore_backup
+
+    file = Path(folder.cluster_folder(), time.strftime("recovered-%Y%m%d-%H%M%S.backup"))
+
+    async def work(bus: Bus) -> Result:
+        if await exists(bus, subjects.RESTORING):
+            fix = f"run batchbus restore with its file; that of a recover is in {file.parent}"
+            raise Refused(Code.WRONG_STATE, "a restore into this store has not finished", fix)
+        if await has_readers(bus, subjects.DECIDED):
+            raise Refused(Code.WRONG_STATE, "services are using the store", "stop them first")
+        with private_file(file) as output:
+            head = await write_salvage(bus, output)
+        return await restore_backup(bus, file, head, hold=True, replace=True)
+
+    result = on_the_store(work, new=False)
+    found = {"file": str(file), "unfinished": result.unfinished, "next_job": result.next_job}
+    report(as_json, found, f"recovered, with a copy of all that could be read in {file}\n{_what_next(result, True)}")
+
+
+def _what_next(result: Result, hold: bool) -> str:
+    numbers = f"New jobs are numbered from {result.next_job}."
+    if not result.unfinished:
+        return numbers
+    if not hold:
+        return f"Unfinished jobs, {result.unfinished:,} in all, will run even if they have run since. {numbers}"
+    return (
+        f"Unfinished jobs, {result.unfinished:,} in all, are held, as they may have run since. {numbers}\n"
+        "Once the cluster is up, qdel those that have run. Release one with qrls -h s ID, "
+        "or the rest with: batchbus release --cause restore"
+    )

@@ -10,12 +10,13 @@ from msgspec.structs import replace
 from batchbus import events
 from batchbus.bundle import Bundle, Entry
 from batchbus.catalog import Catalog
+from batchbus.clock import Instant
 from batchbus.ids import WHOLE
 from batchbus.jobs import Origin, Outcome, Spec
 from batchbus.limits import LARGEST_NUMBER
 from batchbus.orders import Attempt, Report
 from batchbus.refusal import Refused
-from batchbus.scheduling.decisions import Decisions
+from batchbus.state import State
 from batchbus_cli.replay.trace import Arrival
 from batchbus_negotiator.core import Negotiator
 from batchbus_router.attributes import charged_project
@@ -37,13 +38,13 @@ class Result(Struct):
 def simulate(arrivals: list[Arrival], cpus: int, catalog: Catalog, progress: Callable[[int], None]) -> Result:
     """At each instant: ends, then arrivals, then one pass."""
     now = arrivals[0].submit
-    negotiator, routing, result = Negotiator(Decisions(), now), Routing(catalog), Result()
+    negotiator, routing, result = Negotiator(State(), Instant.at(now)), Routing(catalog), Result()
     state = negotiator.state
     # A trace tells only of cpus, so the node is short of nothing else.
     plenty = (name for name, resource in catalog.resources.items() if resource.consumable and resource.scope == "chunk")
     declared = dict.fromkeys(plenty, str(LARGEST_NUMBER)) | {"ncpus": str(cpus)}
     negotiator.round(
-        now, [events.ApplySite(Origin("root", "", now), catalog)], [(_NODE, Report("", declared=declared))]
+        Instant.at(now), [events.ApplySite(Origin("root", "", now), catalog)], [(_NODE, Report("", declared=declared))]
     )
     waiting: dict[int, Arrival] = {}
     ends: list[tuple[float, int]] = []
@@ -71,7 +72,8 @@ def simulate(arrivals: list[Arrival], cpus: int, catalog: Catalog, progress: Cal
             else:
                 result.refused += 1
             progress(1)
-        for event in negotiator.round(now, commands, [(_NODE, Report("", results))] if results else ()):
+        reports = [(_NODE, Report("", results))] if results else []
+        for event in negotiator.round(Instant.at(now), commands, reports):
             if isinstance(event, events.Started):
                 arrival = waiting.pop(event.job)
                 arrival = replace(arrival, run=min(arrival.run, event.walltime or math.inf))

@@ -5,11 +5,8 @@ from __future__ import annotations
 import csv
 import datetime
 import math
-import os
 import sys
 import time
-from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +16,7 @@ from batchbus.refusal import Code, Refused, printable, quoted
 from batchbus.values import format_duration, parse_duration
 from batchbus_cli.gate import Gate
 from batchbus_cli.output import json_option, note, report, table
-from batchbus_cli.usage.pbs_log import Records, log_lines, records_of
+from batchbus_cli.usage.daily_log import days_to_write, ended_in, print_log, write_days
 from batchbus_cli.usage.swf import trace_lines
 
 if TYPE_CHECKING:
@@ -38,7 +35,7 @@ _FIGURES = ("jobs", "failed", "cpu_hours", "gpu_hours", "memory_gb_hours", "cpu_
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @click.option("--swf", is_flag=True, help="Print the jobs that ran, as a trace for batchbus replay.")
 @click.option("--pbs", is_flag=True, help="Print a PBS accounting log.")
-@click.option("--accounting", metavar="DIR", help="Write that log as PBS does, in a file for each day.")
+@click.option("--accounting", metavar="DIR", help="Write that log in a file for each day, with any that are missing.")
 @json_option
 def usage(
     by: tuple[str, ...],
@@ -61,17 +58,30 @@ def usage(
         raise Refused(Code.BAD_TIME, "the period is empty: --since must be before --until, and in the past")
     gate = Gate()
     found = gate.ask("usage", period | {"by": groups})
-    if found["until"] <= found["kept_since"]:
-        raise Refused(Code.BAD_TIME, f"the period is over before history begins, at {_clock(found['kept_since'])}")
-    if found["since"] < found["kept_since"]:
-        note(f"history is kept only from {_clock(found['kept_since'])}")
-    start, end = max(found["since"], found["kept_since"]), found["until"]
+    kept_since = found["kept_since"]
+    asked_since, asked_until = period.get("since") or kept_since, period.get("until") or found["until"]
+    # Totals go further back than the jobs themselves.
+    by_job = swf or pbs or accounting
+    start, end = (
+        (max(asked_since, kept_since), min(asked_until, time.time())) if by_job else (found["since"], found["until"])
+    )
+    if start >= end:
+        raise Refused(Code.BAD_TIME, f"the period is over before history begins, at {_clock(start)}")
+    if by_job and asked_since < start:
+        note(f"history is kept only from {_clock(start)}")
+    elif not by_job and (asked_since != start or (asked_until != end and end < kept_since)):
+        note(
+            f"before {_clock(kept_since)} only whole days are kept, from when totals began: the heading has the period"
+        )
     if swf:
         nodes = (node for page in gate.pages("nodes", {}) for node in page["nodes"])
         cpus = sum(node["resources"].get("ncpus", 0) for node in nodes)
-        sys.stdout.writelines(trace_lines(_ended(gate, start, end), start, found["server"], cpus))
-    elif pbs or accounting:
-        _write_logs(gate, found, Path(accounting) if accounting else None)
+        sys.stdout.writelines(trace_lines(ended_in(gate, start, end), start, found["server"], cpus))
+    elif pbs:
+        print_log(gate, found["server"], start, end)
+    elif accounting:
+        days = days_to_write(Path(accounting), start if since else None, end, kept_since)
+        write_days(gate, found["server"], Path(accounting), days)
     else:
         _show(found, groups, as_csv, as_json)
 
@@ -111,32 +121,3 @@ def _show(found: Json, groups: list[str], as_csv: bool, as_json: bool) -> None:
     heads = [*groups, "jobs", "failed", "cpu hours", "GPU hours", "GB hours", "cpu hours used", "mean wait"]
     title = f"From {_clock(found['since'])} to {_clock(found['until'])}"
     report(as_json, found | {"rows": rows}, f"{title}\n{table(heads, cells, len(groups))}")
-
-
-def _ended(gate: Gate, since: float, until: float) -> Iterator[Json]:
-    return (job for page in gate.pages("history", {"since": since, "until": until}) for job in page["jobs"])
-
-
-def _write_logs(gate: Gate, found: Json, folder: Path | None) -> None:
-    """A day at a time. A file is always of a whole day, or of today so far, so a later run never shortens it."""
-    since, until, kept = max(found["since"], found["kept_since"]), found["until"], found["kept_since"]
-    # The live ones first: one that ends meanwhile is then in both, and never in neither.
-    queries = {"full": True}, {"full": True, "members": True, "states": "RE"}
-    jobs = (job for query in queries for page in gate.pages("jobs", query) for job in page["jobs"])
-    live: defaultdict[datetime.date, Records] = defaultdict(dict)
-    for key, text in records_of(jobs, 0, math.inf, found["server"]).items():
-        live[datetime.date.fromtimestamp(key[0])][key] = text
-    day = datetime.datetime.combine(datetime.date.fromtimestamp(since), datetime.time())
-    while (start := day.timestamp()) < until:
-        name, records = f"{day:%Y%m%d}", live.pop(day.date(), {})
-        end = (day := day + datetime.timedelta(days=1)).timestamp()
-        if folder is None:
-            start, end = max(start, since), min(end, until)
-        records = {key: text for key, text in records.items() if start <= key[0] < end}
-        records |= records_of(_ended(gate, start, end), start, end, found["server"])
-        if folder is None:
-            sys.stdout.writelines(log_lines(records))
-        elif records and (start >= kept or not (folder / name).exists()):
-            folder.mkdir(parents=True, exist_ok=True)
-            (fresh := folder / f".{name}.{os.getpid()}").write_text("".join(log_lines(records)), "utf-8")
-            fresh.replace(folder / name)

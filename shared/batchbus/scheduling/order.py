@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from batchbus.scheduling.blame import Blame
 from batchbus.scheduling.lines import Line
 from batchbus.shares import DAY, HOUR, Tally
 from batchbus.state import State
@@ -63,7 +64,8 @@ class Fair:
         for line in open_lines:
             name = line.head.origin.user
             user = users.get(name) or users.setdefault(name, _User(state.shares.users[name]))
-            user.sizes[line] = self._size(line, user.tally)
+            with Blame(line.head):
+                user.sizes[line] = self._size(line, user.tally)
         self._users = list(users.values())
         for user in self._users:
             self._measure(user)

@@ -3,6 +3,7 @@
 import heapq
 import math
 import signal
+from collections.abc import Container
 
 from msgspec.structs import replace
 
@@ -11,12 +12,16 @@ from batchbus.jobs import NO_LIMIT, Job, Outcome, Stop
 from batchbus.request import Request
 from batchbus.reservations import POOL, Reservation
 from batchbus.reserving.proposing import maintenance_bookings
+from batchbus.scheduling.blame import Blame
 from batchbus.scheduling.decisions import Decisions
 from batchbus.timelines import clear_until, take_from
 
+_AGAIN_SECONDS = 1
+
 
 class Timekeeper:
-    def __init__(self, decisions: Decisions) -> None:
+    def __init__(self, decisions: Decisions, set_aside: Container[int]) -> None:
+        self._set_aside = set_aside
         self._decisions = decisions
         self._state = state = decisions.state
         self._due = dict.fromkeys(state.calendar.live, -math.inf)
@@ -40,17 +45,35 @@ class Timekeeper:
             if self._due.get(number) == time:
                 del self._due[number]
                 numbers.append(number)
+        sure = []
         for number in numbers:
-            self._refresh_maintenance(number)
-            if (reservation := self._state.calendar.live.get(number)) and (change := reservation.next_change(now)):
-                self.look_at(number, change)
-            elif reservation:
-                self._decisions.make(events.Unbooked(number, "finished", "its time is over"))
-            self._turn_out(number)
+            if number in self._set_aside or self._in_doubt(number):
+                self.look_at(number, now + _AGAIN_SECONDS)
+            else:
+                sure.append(number)
+        for number in sure:
+            with Blame(number):
+                self._act_on(number)
         # Only now, as the job in one reservation's way may be one that another has just turned out.
-        for reservation in filter(None, map(self._state.calendar.live.get, numbers)):
-            self._clear_nodes(reservation)
+        for reservation in filter(None, map(self._state.calendar.live.get, sure)):
+            with Blame(reservation.id):
+                self._clear_nodes(reservation)
         return bool(numbers)
+
+    def _in_doubt(self, number: int) -> bool:
+        """Whether a booking has begun or ended only if the clock is right."""
+        certain, now = self._decisions.certain, self._decisions.now
+        reservation = self._state.calendar.live.get(number)
+        return certain < now and reservation is not None and (reservation.next_change(certain) or math.inf) <= now
+
+    def _act_on(self, number: int) -> None:
+        self._refresh_maintenance(number)
+        if reservation := self._state.calendar.live.get(number):
+            if change := reservation.next_change(self._decisions.now):
+                self.look_at(number, change)
+            else:
+                self._decisions.make(events.Unbooked(number, "finished", "its time is over"))
+        self._turn_out(number)
 
     def nodes_changed(self) -> None:
         for number in self._maintenance:
@@ -87,6 +110,8 @@ class Timekeeper:
         active = bool(left)
         for job in list(state.reserved_jobs.get(number, ())):
             assert job.run
+            if reservation and job.run.started > self._decisions.now:
+                continue  # The clock was put back, to before its reservation began.
             take_from(left, job)
             # A node that is taken offline keeps its jobs, though the reservation has moved off it.
             nodes = [slot.node for slot in job.run.slots if not active or state.nodes[slot.node].usable]

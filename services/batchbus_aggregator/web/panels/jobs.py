@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from batchbus.ids import WHOLE
 from batchbus.jobs import Job
 from batchbus_aggregator.archive import WHOLE_JOBS
-from batchbus_aggregator.explaining import waits
 from batchbus_aggregator.web.panels.reading import Data, Reading
 from batchbus_aggregator.web.query import PAGE_ROWS
 
@@ -34,7 +33,7 @@ async def _live(reading: Reading) -> list[Job]:
     query, letter = reading.query, reading.explainer.views.letter
     tests: dict[str, Callable[[Job], object]] = {
         "running": lambda job: job.run or (job.members and job.members.running),
-        "waiting": waits,
+        "waiting": lambda job: job.waits,
         "held": lambda job: letter(job) == "H",
     }
     found: list[Job] = []

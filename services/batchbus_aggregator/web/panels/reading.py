@@ -5,7 +5,7 @@ from typing import Any
 
 from batchbus.ids import WHOLE
 from batchbus.jobs import Job, JobKey
-from batchbus_aggregator.explaining import Explainer, waits
+from batchbus_aggregator.explaining import Explainer
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import ending
 from batchbus_aggregator.web.forecast import Forecast
@@ -79,7 +79,7 @@ class Reading:
         if run:
             nodes = list(dict.fromkeys(slot.node for slot in run.slots))
             return row | {"node": nodes[0], "nodes": len(nodes)}
-        return row | {"note": views.comment(job)} | (self._start(job) if waits(job) else {})
+        return row | {"note": views.comment(job)} | (self._start(job) if job.waits else {})
 
     def _start(self, job: Job) -> Data:
         if not self.explainer.needs_estimate(job):

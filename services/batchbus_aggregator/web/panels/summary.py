@@ -16,7 +16,6 @@ async def summary(reading: Reading) -> Data:
     return {
         "name": state.catalog.name,
         "now": picture.now,
-        "down": [name for name, active in picture.services.items() if not active],
         "nodes": node_counts(picture),
         "running": len(state.running),
         "waiting": sum(tally.waiting for tally in users.values()) + len(picture.undecided),

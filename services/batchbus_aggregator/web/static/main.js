@@ -16,24 +16,24 @@ import { setClock } from "./words.js";
 
 const VIEWS = { overview, jobs, timeline, quotas, job, node };
 const TABS = { overview: "Overview", jobs: "Jobs", timeline: "Timeline", quotas: "Quotas" };
-const CONNECTIONS = { connecting: "Connecting", live: "Live", lost: "Reconnecting" };
+const CONNECTIONS = { connecting: "Connecting", live: "Live", degraded: "Degraded", stalled: "Stalled", lost: "Reconnecting" };
 const LOST = "The connection is lost, so this may be out of date. Trying again…";
 const [main, tabs, alerts, status, cluster] = ["main", "tabs", "alerts", "connection", "cluster"].map((id) => document.getElementById(id));
 
 let panels = {};
-let [connection, problem] = ["connecting", ""];
+let [connection, problem, warnings] = ["connecting", "", []];
 let shown, frame, latest;
 const streams = new Set();
 
 function draw() {
   const { view, id } = asked();
-  const { name = "batchbus", down = [] } = panels.summary ?? {};
+  const { name = "batchbus" } = panels.summary ?? {};
   document.title = `${TABS[view] ?? `${view} ${id}`} · ${name}`;
   document.body.dataset.connection = connection;
   update(cluster, name);
   update(status, CONNECTIONS[connection]);
   update(tabs, Object.entries(TABS).map(([tab, text]) => h("a", { href: linkTo({ view: tab }), "aria-current": tab === view && "page" }, text)));
-  update(alerts, [problem, ...down.map((service) => `The ${service} is not at work, so new jobs wait.`)].map((text) => text && h("p", null, text)));
+  update(alerts, [{ message: problem }, ...warnings].map(({ message, critical }) => message && h("p", { class: critical && "critical" }, message)));
   update(main, whenReady(panels.summary, () => VIEWS[view](panels)));
 }
 
@@ -50,6 +50,13 @@ function stopStreams(kept) {
   }
 }
 
+function hearBeat({ trouble, alerts }) {
+  const stalled = trouble || alerts.some((alert) => alert.critical);
+  connection = stalled ? "stalled" : alerts.length ? "degraded" : "live";
+  problem = trouble && `This may be out of date: ${trouble}.`;
+  warnings = alerts;
+}
+
 function connect() {
   // A tab that nobody sees costs the aggregator nothing, and frees one of the browser's few connections.
   if (document.hidden) return stopStreams();
@@ -58,7 +65,7 @@ function connect() {
   const stop = follow(location.search, (name, data) => {
     if (stop !== latest) return;
     stopStreams(stop);
-    if (name === "beat") [connection, problem] = ["live", data.trouble && `This may be out of date: ${data.trouble}.`];
+    if (name === "beat") hearBeat(data);
     else panels[name] = data;
     if (name === "summary" && !data.error) {
       setClock(data.now);
@@ -66,7 +73,7 @@ function connect() {
     }
     drawSoon();
   }, (refusal) => {
-    [connection, problem] = ["lost", refusal || LOST];
+    [connection, problem, warnings] = ["lost", refusal || LOST, []];
     drawSoon();
   });
   streams.add((latest = stop));

@@ -1,0 +1,28 @@
+"""batchbus release"""
+
+import sys
+
+import click
+
+from batchbus_cli.gate import Gate, in_parts
+from batchbus_cli.output import json_option, note, report
+
+
+@click.command()
+@click.option("--cause", required=True, type=click.Choice(["restore", "fault"], case_sensitive=False))
+@json_option
+def release(cause: str, as_json: bool) -> None:
+    """Release every job that batchbus itself has held, after a restore or for a fault. For managers.
+
+    Users' own holds and dependencies stay.
+    """
+    gate = Gate()
+    jobs = (job for page in gate.pages("jobs", {"full": True}) for job in page["jobs"])
+    ids = [job["id"] for job in jobs if job["detail"].get("held_for") == cause]
+    parts = in_parts({"ids": ids, "holds": "s"}, "ids") if ids else ()
+    refusals = [refusal for part in parts for refusal in gate.change("release", part)["refusals"]]
+    released = len(ids) - len(refusals)
+    report(as_json, {"released": released, "refusals": refusals}, f"released {released:,} of {len(ids):,} jobs")
+    for message in dict.fromkeys(refusal["message"] for refusal in refusals):
+        note(message)
+    sys.exit(bool(refusals))
