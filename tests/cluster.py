@@ -179,6 +179,18 @@ class Cluster:
         self.run("batchbus", "wait", job_id, status=None)
         return self.job(job_id)
 
+    def status(self):
+        return json.loads(self.run("batchbus", "status", "--json", status=None).stdout)
+
+    def alerts(self, kind):
+        return [alert["message"] for alert in self.status()["health"]["alerts"] if alert["kind"] == kind]
+
+    def fails_to_start(self, *options):
+        """What `batchbus up` says as it gives up."""
+        result = self.run("timeout", "120", "batchbus", "up", *options, status=1)
+        assert "ready" not in result.stdout
+        return result.stderr
+
     def credential(self, name):
         return Credential.read(self.folder / "credentials" / f"{name}.json")
 

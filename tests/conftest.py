@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -45,3 +46,14 @@ def lab(people):
     site = f'name = "lab"\nmanagers = ["{people.carol.name}"]'
     with people.cluster(site, nodes=("n1:ncpus=8:mem=64gb", "n2:ncpus=8:mem=64gb")) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=128m,mode=700", "none", disk], capture_output=True
+    ).returncode:
+        pytest.skip("only root can mount a small disk")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)

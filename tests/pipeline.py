@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict, deque
+from functools import cache
 
 import msgspec
 
@@ -37,6 +38,8 @@ from batchbus_router.alteration import admit_change
 from batchbus_router.reserving import admit_reservation, answer
 from batchbus_router.routing import Routing
 from batchbus_router.site import compile_site
+
+_declared = cache(declare)
 
 
 class Pipeline:
@@ -111,13 +114,16 @@ class Pipeline:
         self.round([events.ApplySite(self.origin("root"), compile_site(site, condor_config))])
         self.routing = Routing(self.state.catalog)
 
-    def join(self, text, incarnation="journal boot", holding=None):
-        name, declared = declare(text)
-        self.nodes[name] = text, incarnation
+    def heartbeat(self, text, incarnation, holding=None):
+        name, declared = _declared(text)
         if holding is None:
             here = [job for job in self.state.running.values() if first_node(job) == name]
             holding = [Holding(attempt_of(job), job.run.version) for job in here]
-        heartbeat = Report(incarnation, holding=holding, declared=declared, sent=self.instant.monotonic)
+        return Report(incarnation, holding=holding, declared=declared, sent=self.instant.monotonic)
+
+    def join(self, text, incarnation="journal boot", holding=None):
+        name, heartbeat = _declared(text)[0], self.heartbeat(text, incarnation, holding)
+        self.nodes[name] = text, incarnation
         self.round(reports=[(name, heartbeat)])
         # As a keeper does, it answers orders that name another incarnation.
         if (orders := dict(self.orders).get(name)) and orders.incarnation != incarnation:

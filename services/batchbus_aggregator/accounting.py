@@ -30,7 +30,7 @@ async def usage(picture: Picture, query: api.UsageQuery) -> api.Usage:
         return api.Usage(picture.state.catalog.name, since, until, kept_since, [])
     # The whole days. Today so far is one, as nothing ends after now.
     first: float = max(totals.edge_after(since), totals.since)
-    last = totals.edge_after(until) if until == now else totals.edge_before(until)
+    last: float = totals.edge_after(until) if until == now else totals.edge_before(until)
     if first >= last:
         first = last = until
     # Read together, as a job may end while history is summed.

@@ -342,6 +342,9 @@ class State:
         job = self.running[event.job, event.index]
         assert job.run
         job.run.stop = event.stop
+        if job.request.reservation:  # If it has been turned out, timelines no longer count it.
+            for slot in job.run.slots:
+                self.nodes[slot.node].timeline = None
         job.run.version += 1
         self._touch(job)
 

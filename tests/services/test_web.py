@@ -10,6 +10,7 @@ import aiohttp
 import pytest
 
 from batchbus import JobRequest
+from batchbus.api import Health
 from batchbus.refusal import Refused
 from batchbus_aggregator.explaining import LookAhead
 from batchbus_aggregator.web import feeds, forecast, pacing
@@ -54,7 +55,9 @@ async def viewing(site, trouble=""):
         return site.picture
 
     vitals, credential = SimpleNamespace(trouble=trouble, role="active"), SimpleNamespace(password="password")
-    async with serving_web(SimpleNamespace(current=current), None, vitals, credential) as url:
+    async with serving_web(
+        SimpleNamespace(current=current), None, SimpleNamespace(latest=Health()), vitals, credential
+    ) as url:
         base, _, token = url.partition("/?token=")
         headers, connector = {"Authorization": f"Bearer {token}"}, aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(base, headers=headers, connector=connector, read_bufsize=1 << 23) as session:

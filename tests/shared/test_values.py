@@ -10,7 +10,7 @@ from batchbus.directives import clean_script, read_directives
 from batchbus.ids import format_id, format_indices, parse_id, parse_indices
 from batchbus.indices import Indices
 from batchbus.options import parse_options, parse_start_time
-from batchbus.refusal import Refused
+from batchbus.refusal import Refused, has_control
 from batchbus.resources import BUILT_IN
 from batchbus.values import format_duration, format_size, parse_duration, parse_size, split_unquoted, unquote
 from tests.cluster import ROOT
@@ -48,7 +48,7 @@ def test_any_text_is_a_value_that_survives_or_a_refusal_that_names_the_resource(
     try:
         value = resource.parse(text)
     except Refused as refused:
-        assert name in str(refused) and str(refused).isprintable()
+        assert name in str(refused) and not has_control(str(refused))
     else:
         assert resource.parse(resource.format(value)) == value
 

@@ -92,7 +92,7 @@ async def test_a_hole_stops_the_reader(bare):
     for name in "abc":
         await writer.append(Batch(0, [name]))
     await bare.jetstream("$JS.API.STREAM.MSG.DELETE.S", b'{"seq": 2}')
-    with pytest.raises(BrokenStore, match="has a hole: 3 follows 1"):
+    with pytest.raises(BrokenStore, match="has a hole from 2 to 2"):
         await Stream(bare, "S", str, lambda batch: None).follow()
 
 

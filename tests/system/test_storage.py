@@ -5,7 +5,6 @@ import gzip
 import json
 import os
 import shutil
-import subprocess
 import zlib
 from contextlib import suppress
 
@@ -163,17 +162,6 @@ def test_history_leaves_the_store_once_its_window_has_passed(tmp_path):
         while extent(cluster, subjects.HISTORY).first_seq < 2:
             churn(cluster, extent(cluster, subjects.DECIDED).last_seq)
         assert "history no longer has it" in cluster.run("qstat", "-x", "1", status=153).stderr
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=128m,mode=700", "none", disk], capture_output=True
-    ).returncode:
-        pytest.skip("only root can mount a small disk")
-    yield disk
-    subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 @pytest.mark.parametrize("router_sees_it", [True, False])

@@ -22,6 +22,7 @@ from batchbus_cli.usage.swf import trace_lines
 if TYPE_CHECKING:
     from batchbus_cli.gate import Json
 
+_MOMENT, _DAY = 60, 86400
 _GROUPS = ("user", "project", "queue")
 _FIGURES = ("jobs", "failed", "cpu_hours", "gpu_hours", "memory_gb_hours", "cpu_hours_used", "mean_wait_s")
 
@@ -67,12 +68,10 @@ def usage(
     )
     if start >= end:
         raise Refused(Code.BAD_TIME, f"the period is over before history begins, at {_clock(start)}")
-    if by_job and asked_since < start:
+    if asked_since < start and (by_job or start >= kept_since or start - asked_since > _DAY):
         note(f"history is kept only from {_clock(start)}")
-    elif not by_job and (asked_since != start or (asked_until != end and end < kept_since)):
-        note(
-            f"before {_clock(kept_since)} only whole days are kept, from when totals began: the heading has the period"
-        )
+    elif not by_job and start < kept_since and (start != asked_since or abs(end - asked_until) > _MOMENT):
+        note(f"only whole days are kept before {_clock(kept_since)}, so this is from {_clock(start)} to {_clock(end)}")
     if swf:
         nodes = (node for page in gate.pages("nodes", {}) for node in page["nodes"])
         cpus = sum(node["resources"].get("ncpus", 0) for node in nodes)
