@@ -13,7 +13,7 @@ from batchbus.refusal import printable
 # The older of LLview's readers drops a key that has "!--" in it, a final "=" and a first space.
 _ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "!--": "!&#45;-", "=": "&#61;"}
 _ESCAPES |= {space: f"&#{ord(space)};" for space in map(chr, range(32, 0x3001)) if space.isspace()}
-_SPECIAL = re.compile(r'[&<>"]|!--|=$|^\s')
+_SPECIAL = re.compile(r'[&<>"]|!--|=$|^ |[^\S ]')
 _PLAIN = {escape: text for text, escape in _ESCAPES.items()}
 _ESCAPED = re.compile("|".join(_PLAIN))
 _is_word = re.compile(r"[\w.-]*", re.ASCII).fullmatch
