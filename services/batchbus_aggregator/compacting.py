@@ -18,6 +18,8 @@ from batchbus.snapshots import (
     drop_snapshot,
     encode_snapshot,
     fetch_snapshot,
+    has_rotted,
+    leave_rot_behind,
     list_snapshots,
     store_snapshot,
 )
@@ -101,8 +103,13 @@ class Compactor:
         found: list[Stored] = []
         for stored in await list_snapshots(self._bus):
             wanted = len(found) < count and not (found and found[-1].at == stored.at)
-            if wanted and await fetch_snapshot(self._bus, stored):
+            if not wanted:
+                continue
+            if stored.at.decided and await fetch_snapshot(self._bus, stored):
                 found.append(stored)
+            elif await has_rotted(self._bus, stored):
+                log.warning("a snapshot is damaged; storing the others again", position=stored.at.decided)
+                await leave_rot_behind(self._bus)
         return found
 
 

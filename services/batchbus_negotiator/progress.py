@@ -1,16 +1,27 @@
-"""Keeps a note of how far DECIDED has got outside DECIDED, and holds a new term to it."""
+"""Keeps the bucket, with its note of how far DECIDED has got, and holds a new term to that note."""
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 
-from batchbus.bucket import Progress, has_catalog, read_progress, write_progress
+import structlog
+
+from batchbus.bucket import (
+    Progress,
+    empty_bucket,
+    has_catalog,
+    is_readable,
+    read_progress,
+    write_catalog,
+    write_progress,
+)
 from batchbus.bus import Bus, JetStreamError, NoReply
+from batchbus.catalog import Catalog
 from batchbus.events import Decision
 from batchbus.formats import LostData
 from batchbus.state import State
 from batchbus.streams import Stream
 
+log = structlog.get_logger()
 _NOTE_SECONDS = 1
 
 
@@ -25,12 +36,23 @@ async def catch_up_whole(bus: Bus, decided: Stream[Decision], state: State) -> N
         raise LostData(state.loss)
 
 
-async def keep_note(bus: Bus, progress: Callable[[], Progress]) -> None:
+async def renew_bucket(bus: Bus, catalog: Catalog) -> None:
+    """It is a copy, so one that is damaged is written again."""
+    if not await is_readable(bus):
+        log.warning("the catalog's bucket is damaged; writing it again")
+        await empty_bucket(bus)
+    await write_catalog(bus, catalog)
+
+
+async def keep_note(bus: Bus, stored: Callable[[], tuple[Progress, Catalog]]) -> None:
     """Not with every batch, which would double the syncs. Nodes and history vouch for the last second."""
     noted = None
     while True:
-        with suppress(NoReply, JetStreamError):
-            if (latest := progress()) != noted:
-                await write_progress(bus, latest)
-                noted = latest
+        progress, catalog = stored()
+        if progress != noted:
+            try:
+                await write_progress(bus, progress)
+                noted = progress
+            except (NoReply, JetStreamError):
+                await renew_bucket(bus, catalog)
         await asyncio.sleep(_NOTE_SECONDS)

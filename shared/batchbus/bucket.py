@@ -3,13 +3,14 @@
 import asyncio
 import base64
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
 from batchbus.bus import Bus, JetStreamError
 from batchbus.catalog import Catalog
 from batchbus.formats import FORMAT, check_format
-from batchbus.jetstream import create_stream, persistently
+from batchbus.jetstream import call, create_stream, persistently, stream_info
 from batchbus.lineage import Mark
 from batchbus.subjects import BUCKET, CATALOG_KEY, PROGRESS_KEY
 
@@ -41,8 +42,7 @@ async def write_catalog(bus: Bus, catalog: Catalog) -> None:
     async def write() -> None:
         stored, revision = await _read(bus)
         if stored is None or stored.version < catalog.version:
-            # The server may know the revision of a value that it can no longer read, and would refuse any other.
-            fence = {"Nats-Expected-Last-Subject-Sequence": str(revision)} if revision else None
+            fence = {"Nats-Expected-Last-Subject-Sequence": str(revision)}
             await bus.jetstream(
                 SUBJECT, msgspec.json.encode(_Value(FORMAT, msgspec.Raw(msgspec.json.encode(catalog)))), fence
             )
@@ -57,6 +57,16 @@ async def read_catalog(bus: Bus, version: int) -> Catalog:
         if catalog and catalog.version >= version:
             return catalog
         await asyncio.sleep(0.02)
+
+
+async def is_readable(bus: Bus) -> bool:
+    """A value that the server counts and cannot read cannot be replaced either, and to try stops the whole server."""
+    listed = (await persistently(lambda: stream_info(bus, STREAM, subjects_filter=">"))).state.subjects
+    return all([(await persistently(partial(_get, bus, subject)))[1] for subject in listed])
+
+
+async def empty_bucket(bus: Bus) -> None:
+    await persistently(lambda: call(bus, f"STREAM.PURGE.{STREAM}"))
 
 
 async def has_catalog(bus: Bus) -> bool:

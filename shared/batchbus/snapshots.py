@@ -20,6 +20,7 @@ from batchbus.subjects import ADMITTED, DECIDED, PLANNED, RESTORING, SNAPSHOTS
 
 log = structlog.get_logger()
 _PART_BYTES = 2 << 20
+_SERVER_FILE_BYTES = 8 << 20
 
 
 class Positions(Struct, frozen=True, order=True, array_like=True):
@@ -81,6 +82,28 @@ async def fetch_snapshot(bus: Bus, stored: Stored) -> bytes | None:
         await read_stored(bus, SNAPSHOTS, take, only=stored.subject)
     data = b"".join(parts[number] for number in sorted(parts))
     return data if hashlib.sha256(data).hexdigest() == stored.digest else None
+
+
+async def has_rotted(bus: Bus, stored: Stored) -> bool:
+    """Whether the server has parts of it that it cannot read. One that is only unfinished has none."""
+    counted = (await stream_info(bus, SNAPSHOTS, subjects_filter=stored.subject)).state.subjects.get(stored.subject, 0)
+    read: list[int] = []
+    with suppress(LostData):
+        await read_stored(bus, SNAPSHOTS, lambda sequence, _: read.append(sequence), only=stored.subject)
+    return len(read) < counted
+
+
+async def leave_rot_behind(bus: Bus) -> None:
+    """Moves the whole snapshots to a new file of the server's, and has it delete the old ones.
+
+    After a crash, the server cuts a file off at its first bad message, and every later snapshot in it would be lost.
+    """
+    await store_snapshot(bus, Positions(), bytes(_SERVER_FILE_BYTES))
+    end = (await stream_info(bus, SNAPSHOTS)).state.last_seq
+    for stored in await list_snapshots(bus):
+        if stored.at.decided and (data := await fetch_snapshot(bus, stored)):
+            await store_snapshot(bus, stored.at, data)
+    await call(bus, f"STREAM.PURGE.{SNAPSHOTS}", seq=end + 1)
 
 
 async def store_snapshot(bus: Bus, at: Positions, data: bytes) -> None:

@@ -69,7 +69,7 @@ def test_a_stream_that_has_lost_data_is_named_at_every_start_until_it_is_recover
     assert len(cluster.run("qstat", "-x").stdout.splitlines()) == 2 + 6 + 1
 
 
-@pytest.mark.parametrize(("witness", "gone"), [("history has", "nodes"), ("node n1 has", "history")])
+@pytest.mark.parametrize(("witness", "gone"), [("was read", "nodes"), ("node n1 has", "history")])
 def test_a_whole_store_that_is_put_back_is_found_out_by_history_or_by_a_node(own_cluster, tmp_path, witness, gone):
     cluster = own_cluster
     cluster.stop_service("agent")
@@ -108,6 +108,13 @@ def test_bad_bytes_in_a_copy_cost_nothing(tmp_path, stream):
         assert everything(cluster, held) == before
         assert cluster.finished(cluster.shell("true"))["Exit_status"] == 0
         assert stream != "SNAPSHOTS" or any("snapshot is damaged" in line["event"] for line in cluster.log("router"))
+        # Nor later, once the streams have been trimmed behind newer ones and the server has had to check its files.
+        for _ in range(2):
+            churn(cluster, extent(cluster, subjects.DECIDED).last_seq)
+        before = cluster.run("qstat", "-x").stdout
+        cluster.kill()
+        assert cluster.start().run("qstat", "-x").stdout == before
+        assert "ritical write error" not in (cluster.folder / "logs/nats-server.log").read_text()
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def _rights(credential: Credential) -> tuple[list[str], list[str]]:
         read_catalog,
         bucket.SUBJECT,
         bucket.PROGRESS_SUBJECT,
-        *(f"$JS.API.STREAM.{c}.{bucket.STREAM}" for c in ("INFO", "CREATE")),
+        *(f"$JS.API.STREAM.{c}.{bucket.STREAM}" for c in ("INFO", "CREATE", "PURGE")),
     ]
     node = subjects.token(credential.name) if credential.kind == "node" else "*"
     orders, results, heartbeats = (subjects.node(node, kind) for kind in ("orders", "results", "heartbeat"))
