@@ -65,8 +65,7 @@ class Desk:
         with suppress(TimeoutError):
             async with asyncio.timeout(_STATUS_SECONDS):
                 await follower.current()
-        health = await self._health.look()
-        return status_view(follower.picture, follower.roster.views(), health)
+        return status_view(follower.picture, follower.roster.views(), self._health.current())
 
     async def _site(self, caller: Caller, query: api.SiteQuery) -> api.SiteView:
         picture = await self._follower.current()

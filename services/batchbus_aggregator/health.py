@@ -27,26 +27,27 @@ _WITHOUT = {
 
 class HealthWatch:
     def __init__(self, bus: Bus, follower: Follower) -> None:
-        self.latest = api.Health()
+        self.latest = api.Health()  # For the page and the metrics.
         self._follower = follower
         self._monitor = BusMonitor(bus, follower.skew)
-        self._looking: asyncio.Task[api.Health] | None = None
+        self._on_the_bus: tuple[list[api.ServerView], list[api.StreamView]] = [], []
 
     async def run(self) -> None:
         while True:
-            await self.look()
             await asyncio.sleep(_LOOK_SECONDS)
+            await self.look()
 
-    async def look(self) -> api.Health:
-        """Those who ask at once share a look."""
-        if self._looking is None or self._looking.done():
-            self._looking = asyncio.create_task(self._look())
-        return await asyncio.shield(self._looking)
-
-    async def _look(self) -> api.Health:
+    async def look(self) -> None:
+        """A server that is down takes a time-out to be sure of, which no request should wait for."""
         try:
-            servers, streams = await self._monitor.look()
-            self.latest = self._health(servers, streams)
+            self._on_the_bus = await self._monitor.look()
+        except Exception as error:
+            self._follower.picture.on_fault("view", "the state of the NATS servers is out of date", error)
+        self.current()
+
+    def current(self) -> api.Health:
+        try:
+            self.latest = self._health(*self._on_the_bus)
         except Exception as error:
             self._follower.picture.on_fault("view", "the cluster's health is not known", error)
             self.latest = api.Health([Alert("fault", True, "The cluster's health is not known: see the log.")])
