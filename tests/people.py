@@ -5,6 +5,7 @@ import os
 import pwd
 import secrets
 import shutil
+import stat
 import subprocess
 import sys
 import sysconfig
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from tests.cluster import ROOT, Cluster
 
+# For programs that need only the standard library.
 SYSTEM_PYTHON = "/usr/bin/python3"
 
 
@@ -81,9 +83,7 @@ class People:
         libraries = [Path(sysconfig.get_path("purelib"), name) for name in ("click", "msgspec", "nats", "structlog")]
         for package in (*ROOT.glob("shared/batchbus"), *ROOT.glob("services/batchbus_*"), *libraries):
             shutil.copytree(package, library / package.name)
-        python = f"/usr/bin/python{sys.version_info[0]}.{sys.version_info[1]}"
-        python = python if os.path.exists(python) else SYSTEM_PYTHON
-        start = f"#!{python}\nimport sys\nsys.path.insert(0, {str(library)!r})\n"
+        start = f"#!{self._python()}\nimport sys\nsys.path.insert(0, {str(library)!r})\n"
         for name, target in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"].items():
             module, function = target.split(":")
             (programs / name).write_text(f"{start}from {module} import {function}\nsys.exit({function}())\n")
@@ -91,3 +91,16 @@ class People:
         subprocess.run(["chmod", "-R", "a+rX", library], check=True)
         subprocess.run(["chmod", "-R", "755", programs], check=True)
         return programs
+
+    def _python(self):
+        """How others can start the Python that runs the tests, which is the one that our libraries are built for."""
+        ours = Path(sys.executable).resolve()
+        if all(folder.stat().st_mode & stat.S_IXOTH for folder in ours.parents):
+            return str(ours)
+        copy = self.folder / "python"
+        unused = shutil.ignore_patterns("site-packages", "test", "*.a", "*.opt-?.pyc")
+        shutil.copytree(Path(sys.base_prefix, sys.platlibdir), copy / sys.platlibdir, symlinks=True, ignore=unused)
+        (copy / "bin").mkdir()
+        shutil.copy(ours, copy / "bin/python")
+        subprocess.run(["chmod", "-R", "a+rX", copy], check=True)
+        return f"/usr/bin/env -S LD_LIBRARY_PATH={copy / sys.platlibdir} {copy}/bin/python"
