@@ -2,6 +2,7 @@
 
 import math
 import os
+import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ _CONTROLLERS = ("cpu", "memory")
 _SERVICES = "services"
 _JOB = "batchbus-job."
 _PERIOD = 100_000
+_SYSTEMD_TIMEOUT = 5
 
 
 class Cgroups:
@@ -28,9 +30,10 @@ class Cgroups:
         (folder / "cpu.max").write_text(f"{max(cpus, 1) * _PERIOD} {_PERIOD}")
         if memory:
             (folder / "memory.max").write_text(str(memory))
-            (folder / "memory.oom.group").write_text("1")
-            if (swap := folder / "memory.swap.max").exists():
-                swap.write_text("0")
+            # A kernel may have neither.
+            for name, value in (("memory.oom.group", "1"), ("memory.swap.max", "0")):
+                if (folder / name).exists():
+                    (folder / name).write_text(value)
         return os.open(folder / "cgroup.procs", os.O_WRONLY)
 
     def mark_of(self, pid: int) -> int | None:
@@ -84,7 +87,7 @@ def take_cgroups() -> Cgroups | None:
                 with suppress(ProcessLookupError):
                     (root / _SERVICES / "cgroup.procs").write_text(pid)
         (root / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in _CONTROLLERS))
-    except OSError as error:
+    except (OSError, subprocess.TimeoutExpired) as error:
         log.info("no cgroups: limits are kept by watching usage", why=str(error))
         return None
     return Cgroups(root)
@@ -94,10 +97,22 @@ def _delegated() -> Path | None:
     for mount, own, controllers in _memberships():
         if not controllers:
             own = own.parent if own.name == _SERVICES else own
-            # systemd marks a unit that has Delegate=yes, and a container is at the top of what it sees.
-            if own == mount or {"user.delegate", "trusted.delegate"} & set(os.listxattr(own)):
+            # A container is at the top of what it sees.
+            if own == mount or _is_delegated_unit(own, mount):
                 return own
     return None
+
+
+def _is_delegated_unit(group: Path, mount: Path) -> bool:
+    """systemd marks the group of a unit that has Delegate=yes. Before 251 it may not, and has to be asked."""
+    if {"user.delegate", "trusted.delegate"} & set(os.listxattr(group)):
+        return True
+    if group.suffix not in (".service", ".scope"):
+        return False
+    manager = "--user" if any(parent.match("user@*.service") for parent in group.parents) else "--system"
+    question = ["systemctl", manager, "show", "--property=Delegate,ControlGroup", "--", group.name]
+    answer = subprocess.run(question, capture_output=True, text=True, timeout=_SYSTEMD_TIMEOUT).stdout
+    return set(answer.splitlines()) == {"Delegate=yes", f"ControlGroup=/{group.relative_to(mount)}"}
 
 
 def _memberships() -> Iterator[tuple[Path, Path, set[str]]]:

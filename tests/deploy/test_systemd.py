@@ -1,12 +1,14 @@
-"""The units, under a real systemd with cgroup v2: User-mode Linux boots this machine's, with the image's batchbus."""
+"""The units, under a real systemd with cgroup v2: User-mode Linux boots this machine's, with a new install."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from batchbus_cli.launcher.server_binary import find_server
 from tests.cluster import ROOT
-from tests.deploy.images import docker, images
+from tests.people import SYSTEM_PYTHON
 from tests.uml import boot
 
 INIT = """#!/bin/sh
@@ -33,21 +35,33 @@ ExecStopPost=/bin/sh -c 'echo o > /proc/sysrq-trigger; sleep 10'
 """
 
 
+def install(folder):
+    """As docs/deploy.md does, for a guest that will have the folder as /opt/batchbus."""
+    subprocess.run([SYSTEM_PYTHON, "-m", "venv", "--without-pip", folder], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "-q", "--no-deps"]
+    subprocess.run([*pip, "--require-hashes", "-r", ROOT / "requirements/image.txt"], check=True)
+    subprocess.run([*pip, "--no-build-isolation", ROOT], check=True)
+    for program in (folder / "bin").iterdir():
+        if not program.is_symlink():
+            program.write_bytes(program.read_bytes().replace(bytes(folder), b"/opt/batchbus"))
+
+
 @pytest.mark.containers
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(
-    not all(map(shutil.which, ("linux.uml", "/lib/systemd/systemd", "/usr/bin/python3.11"))),
-    reason="it needs user-mode-linux, systemd and Debian's Python 3.11",
+    not all(map(shutil.which, ("linux.uml", "/lib/systemd/systemd", SYSTEM_PYTHON))),
+    reason="it needs user-mode-linux, systemd and Debian's Python",
 )
 def test_the_units_run_a_cluster_and_a_restart_leaves_jobs_running(tmp_path):
-    container = docker("create", images()["BATCHBUS_IMAGE"])
-    try:
-        docker("cp", f"{container}:/opt/batchbus", tmp_path)
-    finally:
-        docker("rm", container)
+    install(tmp_path / "batchbus")
     (tmp_path / "test.service").write_text(UNIT)
     printed = boot(tmp_path, INIT.format(folder=tmp_path, server=find_server(), root=ROOT))
     assert [line for line in printed.splitlines() if line.startswith("passed")] == [
         "passed: jobs outlive a restart, in their groups",
+        "passed: the jobs' unit refuses a restart",
         "passed: there is a backup, and the accounting log has their exit status",
+        "passed: the backup and the accounting log each go on when the other fails",
+        "passed: a delegated group is found without its mark, and no other is taken",
+        "passed: the jobs' unit can be ended on purpose",
+        "passed: each core service has its own credential, and cannot read another's",
     ], printed
