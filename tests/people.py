@@ -3,14 +3,15 @@
 import json
 import os
 import pwd
+import re
 import secrets
 import shutil
 import stat
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import tomllib
+from importlib import metadata
 from pathlib import Path
 
 from tests.cluster import ROOT, Cluster
@@ -80,9 +81,8 @@ class People:
     def _install(self):
         library, programs = self.folder / "lib", self.folder / "bin"
         programs.mkdir()
-        libraries = [Path(sysconfig.get_path("purelib"), name) for name in ("click", "msgspec", "nats", "structlog")]
-        for package in (*ROOT.glob("shared/batchbus"), *ROOT.glob("services/batchbus_*"), *libraries):
-            shutil.copytree(package, library / package.name)
+        for package in (*ROOT.glob("shared/batchbus"), *ROOT.glob("services/batchbus_*"), *_libraries()):
+            (shutil.copytree if package.is_dir() else shutil.copy)(package, library / package.name)
         start = f"#!{self._python()}\nimport sys\nsys.path.insert(0, {str(library)!r})\n"
         for name, target in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"].items():
             module, function = target.split(":")
@@ -104,3 +104,11 @@ class People:
         shutil.copy(ours, copy / "bin/python")
         subprocess.run(["chmod", "-R", "a+rX", copy], check=True)
         return f"/usr/bin/env -S LD_LIBRARY_PATH={copy / sys.platlibdir} {copy}/bin/python"
+
+
+def _libraries():
+    """The packages and modules of every library that batchbus runs with."""
+    names = re.findall(r"^([\w.-]+)==", (ROOT / "requirements/image.txt").read_text(), re.MULTILINE)
+    libraries = [library for name in names for library in metadata.distributions(name=name)]
+    tops = {library.locate_file(file.parts[0]) for library in libraries for file in library.files}
+    return [path for path in tops if path.name not in ("..", "__pycache__")]
