@@ -6,9 +6,9 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header --no-annotate
 GROUPS := --group build --group dev --group clients
-COMPOSE := docker compose --file deploy/compose.yaml
+TASK := $(PYTHON) -m deploy.tasks
 
-.PHONY: install demo test test-deploy soak lint bench lock up down
+.PHONY: install demo test test-deploy soak lint bench lock up upgrade down scale backup restore add-user
 
 demo: $(VENV)/run.stamp
 	$(BIN)/python deploy/demo/run.py
@@ -25,13 +25,15 @@ soak: $(VENV)/dev.stamp
 	$(BIN)/python -m tests.machine
 	$(BIN)/python -m tests.deploy.soak $(ARGS)
 
-# Without Compose's own build, which needs BuildKit.
-up:
-	docker build --file deploy/Dockerfile $(if $(BASE_IMAGE),--build-arg BASE=$(BASE_IMAGE)) --tag $(or $(BATCHBUS_IMAGE),batchbus) .
-	$(COMPOSE) up --detach --wait $(ARGS)
+# The Compose deployment: see docs/deploy.md.
+up upgrade down scale:
+	@$(TASK) $@ $(ARGS)
 
-down:
-	$(COMPOSE) down $(ARGS)
+backup restore:
+	@$(TASK) $@ "$(FILE)"
+
+add-user:
+	@$(TASK) $@ "$(NAME)"
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-# A whole cluster on one machine. docs/deploy.md describes its variables.
+# A whole cluster on one machine. docs/deploy.md describes its variables, and the Makefile's tasks for it.
 name: batchbus
 
 x-container: &container
@@ -21,7 +21,12 @@ x-nats: &nats
   pull_policy: missing
   user: "900:900"
   entrypoint: [sh, /nats/run-nats.sh, /store]
-  healthcheck: { test: "netstat -ltn | grep -q ':4222 '", interval: 10s, start_period: 2m }
+  # It fails without a majority, and while a stream is behind or cannot be written.
+  healthcheck:
+    test: [CMD, wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:8222/healthz"]
+    interval: 5s
+    timeout: 5s
+    start_period: 2m
 
 x-credential: &credential
   BATCHBUS_CREDENTIAL: /secret/credential.json
@@ -37,7 +42,7 @@ services:
     user: root
     network_mode: none
     command: [/opt/batchbus/bin/python, /opt/batchbus/deploy/provision.py]
-    environment: { MOST_NODES: "${MOST_NODES:-16}" }
+    environment: { <<: *users, MOST_NODES: "${MOST_NODES:-16}" }
     healthcheck: { disable: true }
     volumes:
       - cluster:/var/lib/batchbus
@@ -49,18 +54,20 @@ services:
       - gate:/volumes/gate
       - socket:/volumes/socket
       - nodes:/volumes/nodes
+      - users:/volumes/users
       - history:/volumes/history
       - store1:/volumes/store1
       - store2:/volumes/store2
       - store3:/volumes/store3
 
-  nats1: { <<: *nats, command: [-n, nats1], volumes: ["nats:/nats:ro", "store1:/store"] }
-  nats2: { <<: *nats, command: [-n, nats2], volumes: ["nats:/nats:ro", "store2:/store"] }
-  nats3: { <<: *nats, command: [-n, nats3], volumes: ["nats:/nats:ro", "store3:/store"] }
+  nats1: { <<: *nats, command: [-n, nats1, --config, compose.conf], volumes: ["nats:/nats:ro", "store1:/store"] }
+  nats2: { <<: *nats, command: [-n, nats2, --config, compose.conf], volumes: ["nats:/nats:ro", "store2:/store"] }
+  nats3: { <<: *nats, command: [-n, nats3, --config, compose.conf], volumes: ["nats:/nats:ro", "store3:/store"] }
 
   router:
     <<: *confined
     command: [batchbus, serve, router]
+    deploy: { replicas: "${SCALE_ROUTER:-1}" }
     # Every volume is on one disk, so this one shows how full the stores' is.
     environment: { <<: *credential, BATCHBUS_STORE: /secret }
     volumes: ["router:/secret:ro"]
@@ -68,18 +75,21 @@ services:
   planner:
     <<: *confined
     command: [batchbus, serve, planner]
+    deploy: { replicas: "${SCALE_PLANNER:-1}" }
     environment: *credential
     volumes: ["planner:/secret:ro"]
 
   negotiator:
     <<: *confined
     command: [batchbus, serve, negotiator]
+    deploy: { replicas: "${SCALE_NEGOTIATOR:-1}" }
     environment: *credential
     volumes: ["negotiator:/secret:ro"]
 
   aggregator:
     <<: *confined
     command: [batchbus, serve, aggregator]
+    deploy: { replicas: "${SCALE_AGGREGATOR:-1}" }
     environment:
       <<: *credential
       BATCHBUS_WEB: 0.0.0.0:8080
@@ -103,20 +113,21 @@ services:
   agent:
     <<: *container
     user: root # It runs jobs as their owners.
-    entrypoint: [/opt/batchbus/deploy/with-users]
+    entrypoint: [/opt/batchbus/deploy/following-users]
     command: [/opt/batchbus/deploy/node]
-    environment: { <<: *users, NODE_RESOURCES: "${NODE_RESOURCES:-}" }
-    volumes: ["nodes:/nodes", "home:/home"]
+    deploy: { replicas: "${SCALE_AGENT:-1}" }
+    environment: { NODE_RESOURCES: "${NODE_RESOURCES:-}" }
+    volumes: ["nodes:/nodes", "users:/users:ro", "home:/home"]
 
   login:
     <<: *container
     user: root
     hostname: login
-    entrypoint: [/opt/batchbus/deploy/with-users]
+    entrypoint: [/opt/batchbus/deploy/following-users]
     command: [sleep, infinity]
-    environment: { <<: *users, BATCHBUS_DIR: /run/batchbus }
+    environment: { BATCHBUS_DIR: /run/batchbus }
     healthcheck: { test: [CMD, test, -S, /run/batchbus/gate.sock] }
-    volumes: ["socket:/run/batchbus:ro", "home:/home"]
+    volumes: ["socket:/run/batchbus:ro", "users:/users:ro", "home:/home"]
 
   # docker compose run --rm admin credentials list
   admin:
@@ -125,8 +136,10 @@ services:
     restart: "no"
     depends_on: {}
     entrypoint: [batchbus]
+    environment: { TMPDIR: /var/lib/batchbus } # A backup through a pipe is first copied whole.
     healthcheck: { disable: true }
     volumes: ["cluster:/var/lib/batchbus", "nats:/var/lib/batchbus/nats"]
 
 volumes:
-  { cluster, nats, router, planner, negotiator, aggregator, gate, socket, nodes, history, home, store1, store2, store3 }
+  { cluster, nats, router, planner, negotiator, aggregator, gate, socket, nodes, users, history, home,
+    store1, store2, store3 }

@@ -9,6 +9,8 @@ from batchbus_cli.access.servers import Layout
 from batchbus_cli.private_files import write_private
 
 _VOLUMES = Path("/volumes")
+# The monitoring port has no password, so only the server's own container may reach it.
+_SERVER_CONFIG = 'include server.conf\nhttp: "127.0.0.1:8222"\n'
 
 
 def main() -> None:
@@ -22,6 +24,8 @@ def main() -> None:
 
     home.create()
     home.lay_out(Layout(["nats1", "nats2", "nats3"], 4222))
+    write_private(home.nats / "compose.conf", _SERVER_CONFIG)
+    write_private(_VOLUMES / "users/list", " ".join(os.environ["USERS"].split()) + "\n")
     names = [f"n{number}" for number in range(1, int(os.environ["MOST_NODES"]) + 1)]
     with home.changing() as known:
         for new in (home.new_credential("node", name) for name in names):

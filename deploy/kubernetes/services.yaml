@@ -32,6 +32,7 @@ items:
                   - { name: BATCHBUS_CREDENTIAL, value: /secret/credential.json }
                   - { name: BATCHBUS_HEALTH, value: "0.0.0.0:8081" }
                   - { name: BATCHBUS_WEB, value: "0.0.0.0:8080" }
+                  - { name: TMPDIR, value: /var/lib/batchbus } # The root is read-only.
                 # There is no liveness probe: /healthz fails while the bus is away, which a restart would not mend.
                 readinessProbe:
                   httpGet: { path: /healthz, port: 8081 }

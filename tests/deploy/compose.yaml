@@ -4,17 +4,21 @@
 x-alone: &alone
   dns: [127.0.0.1]
 
+# As under Kubernetes, and with no temporary folder at all.
+x-read-only: &read-only
+  <<: *alone
+  read_only: true
+
 services:
-  # With two threads on a busy machine, 2.10.27 can lose a race as it starts, and then sends no Raft message.
-  nats1: &nats { <<: *alone, environment: { GOMAXPROCS: "1" } }
-  nats2: *nats
-  nats3: *nats
-  router: *alone
-  planner: *alone
-  negotiator: *alone
+  nats1: *read-only
+  nats2: *read-only
+  nats3: *read-only
+  router: *read-only
+  planner: *read-only
+  negotiator: *read-only
   web: *alone
   gate: *alone
-  aggregator: { <<: *alone, environment: { BATCHBUS_SNAPSHOT_EVENTS: "200" } }
+  aggregator: { <<: *read-only, environment: { BATCHBUS_SNAPSHOT_EVENTS: "200" } }
   agent: &with-programs { <<: *alone, volumes: ["../tests/deploy/inside:/test:ro"] }
   login: *with-programs
-  admin: *with-programs
+  admin: { <<: [*with-programs, *read-only] }

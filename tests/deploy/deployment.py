@@ -21,9 +21,7 @@ SCALE = {"router": 3, "aggregator": 2, "negotiator": 2, "planner": 2, "agent": 4
 class Deployment:
     def __init__(self):
         self.project = f"batchbus-test-{secrets.token_hex(4)}"
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.web_port = probe.getsockname()[1]
+        self.web_port = free_port()
         variables = images() | {
             "BATCHBUS_USERS": " ".join(f"{name}:{uid}" for uid, name in enumerate(USERS, 2001)),
             "NODE_RESOURCES": f"ncpus={NODE_CPUS}:mem=8gb",
@@ -103,6 +101,12 @@ class Deployment:
 
     def stream_leader(self, stream):
         return self.leader("nats", f"new stream leader for 'BATCHBUS > {stream}'")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def service_of(container):

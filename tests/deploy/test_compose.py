@@ -133,6 +133,25 @@ def test_a_gate_leaves_a_server_that_has_lost_the_others(deployment):
         assert_commands_work(deployment)
 
 
+def test_a_server_is_unhealthy_for_as_long_as_it_has_no_majority(deployment):
+    first, second, last = deployment.containers(*SERVERS)
+
+    def health():
+        return docker("inspect", "--format", "{{.State.Health.Status}}", last)
+
+    until(lambda: health() == "healthy", 90)
+    with kill(first), kill(second):
+        until(lambda: health() == "unhealthy", 90)
+    until(lambda: health() == "healthy", 90)
+    deployment.await_replicas(SCALE)
+    assert_commands_work(deployment)
+
+
+def test_jobs_cannot_reach_a_servers_monitoring_port(deployment):
+    listening = docker("exec", deployment.one("nats1"), "netstat", "-ltn")
+    assert re.findall(r"(\S+):8222 ", listening) == ["127.0.0.1"]
+
+
 def test_nothing_is_lost_repeated_or_overbooked_through_faults(deployment):
     # This seed deals every kind of fault, and one to every service, in so few.
     record, strikes = soak.run(deployment, seed=258, count=14)
@@ -150,5 +169,6 @@ def test_a_backup_comes_up_in_a_new_deployment(deployment):
     deployment.compose("up", "--detach", *SERVERS)
     deployment.admin("restore", "-", input=backup)
     deployment.start()
+    deployment.run("batchbus", "release", "--cause", "restore")
     assert "kept" in as_bob(deployment, f"qrls {job}; batchbus wait {job}; qstat -x {job}")
     assert "Exit_status = 0" in as_bob(deployment, "qstat -xf 1")
