@@ -10,7 +10,8 @@ from deploy.tasks.compose import CORE, SERVERS, Failed, compose, say
 _RUN = ("run", "--rm", "--no-deps", "-T")
 # The history goes too, as it is a copy of what the stores had.
 _SET_ASIDE = """for volume in /volumes/store? /volumes/history; do
-  mkdir "$volume/$0" && find "$volume" -mindepth 1 -maxdepth 1 ! -name 'replaced-*' -exec mv -t "$volume/$0" {} +
+  mkdir "$volume/$0"
+  find "$volume" -mindepth 1 -maxdepth 1 ! -name 'replaced-*' -exec mv -t "$volume/$0" {} +
 done"""
 
 

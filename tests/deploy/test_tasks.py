@@ -214,3 +214,10 @@ def test_even_down_with_volumes_keeps_the_homes(site):
         lambda: docker("exec", f"{site.project}-login-1", "sh", "-c", "id carol && qstat", check=False).count("before")
     )
     assert site.on_login("cat thesis") == "mine" and len(site.containers("agent")) == 2
+
+
+def test_a_restore_needs_nothing_to_be_there_already(site):
+    site.shell("make down ARGS=--volumes")
+    assert site.containers() == set()
+    site.shell("make restore FILE=today.backup")
+    assert "before" in site.on_login("qstat") and site.on_login("cat thesis") == "mine"
