@@ -21,7 +21,9 @@ class Checkout:
     def __init__(self, folder):
         self.folder = folder
         self.project = f"batchbus-test-{secrets.token_hex(4)}"
-        self.environment = os.environ | {"COMPOSE_PROJECT_NAME": self.project}
+        # What the make that runs these tests was given is not for the one that they run.
+        inherited = {name: value for name, value in os.environ.items() if name not in ("ARGS", "MAKEFLAGS")}
+        self.environment = inherited | {"COMPOSE_PROJECT_NAME": self.project}
         unwanted = shutil.ignore_patterns("__pycache__", ".env", "*.backup")
         for name in ("deploy", "requirements", "services", "shared", "tests/deploy/inside"):
             shutil.copytree(ROOT / name, folder / name, ignore=unwanted)
