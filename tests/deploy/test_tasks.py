@@ -223,3 +223,14 @@ def test_a_restore_needs_nothing_to_be_there_already(site):
     assert site.containers() == set()
     site.shell("make restore FILE=today.backup")
     assert "before" in site.on_login("qstat") and site.on_login("cat thesis") == "mine"
+
+
+def test_a_store_is_recovered_in_place(site):
+    site.on_login("qsub -h -N recovered -- /bin/true")
+    site.shell(
+        """set -e; cd deploy
+        docker compose stop router planner negotiator aggregator
+        docker compose run --rm admin recover
+        docker compose start router planner negotiator aggregator"""
+    )
+    assert "recovered" in site.on_login("BATCHBUS_TIMEOUT=120 qstat")
