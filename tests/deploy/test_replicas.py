@@ -24,7 +24,9 @@ from tests.cluster import BIN
 )
 def test_only_a_leader_that_hears_a_majority_is_believed_about_a_stream(leader, heard_seconds_ago, current):
     cluster = {"leader": leader, "replicas": [{"active": int(seconds * 1e9)} for seconds in heard_seconds_ago]}
-    answer = {"created": "", "state": {"first_seq": 1, "last_seq": 9, "first_ts": ""}, "cluster": cluster}
+    moment = "2027-01-01T00:00:00Z"
+    state = {"first_seq": 1, "last_seq": 9, "first_ts": moment, "last_ts": moment}
+    answer = {"created": moment, "ts": moment, "state": state, "cluster": cluster}
     assert msgspec.convert(answer, StreamInfo).current == current
 
 
