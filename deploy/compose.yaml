@@ -105,6 +105,7 @@ services:
   gate:
     <<: *container
     user: root # Only to make the users that it names.
+    hostname: login # What rules see as submit_host.
     entrypoint: [/opt/batchbus/deploy/with-users, setpriv, --reuid=900, --regid=900, --clear-groups]
     command: [batchbus, serve, gate]
     environment: { <<: [*credential, *users], BATCHBUS_DIR: /run/batchbus }

@@ -17,7 +17,7 @@ cd "$(dirname "$0")"
 has_room() { [ "$(df -Pk "$store" | awk 'NR == 2 { print $4 }')" -ge 16384 ]; }
 # What a failed sync left in memory would pass for stored. To write it over itself gets it to the disk, or shows the fault.
 syncs() {
-  find "$store" -type d -name msgs | while IFS= read -r folder; do
+  find "$store/jetstream" -type d -name msgs 2>/dev/null | while IFS= read -r folder; do
     newest=$(ls -t "$folder" | grep '\.blk$' | head -n 1)
     [ -z "$newest" ] || dd if="$folder/$newest" of="$folder/$newest" bs=1M conv=notrunc,fsync 2>/dev/null || exit 1
   done
