@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 
 from batchbus import Client
-from batchbus.bus import Bus
-from batchbus.credential import Credential
+from batchbus.bus.connection import Bus
+from batchbus.messages.credential import Credential
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests/cases"

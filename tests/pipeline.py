@@ -6,25 +6,27 @@ from functools import cache
 
 import msgspec
 
-from batchbus import api, events
+from batchbus import api
+from batchbus.bus.snapshots import Snapshot
 from batchbus.clock import Instant
 from batchbus.faults import reraise
 from batchbus.ids import parse_id
-from batchbus.indices import Indices
-from batchbus.jobs import Origin, Outcome
-from batchbus.lookup import job_to_change
-from batchbus.options import fields_of, parse_options
-from batchbus.orders import Holding, Orders, Report
-from batchbus.quotas import Quotas
-from batchbus.snapshots import Snapshot
-from batchbus.state import State
-from batchbus.state_image import StateImage
-from batchbus.steps import Steps
+from batchbus.lml.markup import document
+from batchbus.messages import events
+from batchbus.messages.node_protocol import Holding, Orders, Report
+from batchbus.model.index_set import Indices
+from batchbus.model.job import Origin, Outcome
+from batchbus.model.timeline import Steps
+from batchbus.pbs.options import fields_of, parse_options
+from batchbus.site.compiler import compile_site
+from batchbus.state.cluster import State
+from batchbus.state.image import StateImage
+from batchbus.state.ownership import job_to_change
+from batchbus.state.quota_usage import Quotas
 from batchbus_agent.declaration import declare
 from batchbus_aggregator.archive import Archive
 from batchbus_aggregator.explaining import explain
 from batchbus_aggregator.lml.jobs import JobRows
-from batchbus_aggregator.lml.markup import document
 from batchbus_aggregator.lml.raw import snapshot
 from batchbus_aggregator.pages import job_page, reservation_page
 from batchbus_aggregator.picture import Picture
@@ -37,7 +39,6 @@ from batchbus_router.admission import Admission
 from batchbus_router.alteration import admit_change
 from batchbus_router.reserving import admit_reservation, answer
 from batchbus_router.routing import Routing
-from batchbus_router.site import compile_site
 
 _declared = cache(declare)
 

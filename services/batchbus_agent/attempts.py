@@ -12,11 +12,11 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchbus import logs
 from batchbus.ids import format_id
-from batchbus.jobs import LOST_STATUS, NOT_STARTED_STATUS, Outcome
-from batchbus.lineage import Mark
-from batchbus.orders import Attempt, Holding, Orders, Report, Terms
+from batchbus.messages.lineage import Mark
+from batchbus.messages.node_protocol import Attempt, Holding, Orders, Report, Terms
+from batchbus.model.job import LOST_STATUS, NOT_STARTED_STATUS, Outcome
+from batchbus.service import logs
 from batchbus_agent.bookends import Bookends
 from batchbus_agent.cgroups import Cgroups
 from batchbus_agent.chores import Chores

@@ -6,10 +6,10 @@ from contextlib import suppress
 import structlog
 from msgspec.structs import replace
 
-from batchbus.catalog import NodeScripts
-from batchbus.jobs import LIMIT_STATUSES, Outcome
-from batchbus.resources import BUILT_IN, resource_list
-from batchbus.values import format_duration
+from batchbus.model.catalog import NodeScripts
+from batchbus.model.job import LIMIT_STATUSES, Outcome
+from batchbus.model.resources import BUILT_IN, resource_list
+from batchbus.units import format_duration
 from batchbus_agent.cgroups import Cgroups
 from batchbus_agent.chores import Chores
 from batchbus_agent.files import Files

@@ -8,7 +8,7 @@ import socket
 import psutil
 
 from batchbus.refusal import Code, Refused, quoted
-from batchbus.values import split_unquoted, unquote
+from batchbus.units import split_unquoted, unquote
 from batchbus_agent.cgroups import own_limits
 
 

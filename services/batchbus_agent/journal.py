@@ -13,10 +13,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchbus.formats import FORMAT, check_format
-from batchbus.jobs import Outcome
-from batchbus.lineage import Mark
-from batchbus.orders import Attempt, Terms
+from batchbus.messages.formats import FORMAT, check_format
+from batchbus.messages.lineage import Mark
+from batchbus.messages.node_protocol import Attempt, Terms
+from batchbus.model.job import Outcome
 
 _COMPACT_BYTES = 4 << 20
 

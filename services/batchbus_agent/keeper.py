@@ -12,10 +12,10 @@ from contextlib import suppress
 import msgspec
 import structlog
 
-from batchbus import logs
-from batchbus.folder import take_lock
-from batchbus.listening import listen_at
-from batchbus.orders import Orders, Report
+from batchbus.messages.node_protocol import Orders, Report
+from batchbus.paths import take_lock
+from batchbus.service import logs
+from batchbus.service.listening import listen_at
 from batchbus_agent import link
 from batchbus_agent.attempts import Attempts
 from batchbus_agent.cgroups import take_cgroups

@@ -7,8 +7,8 @@ import signal
 
 import psutil
 
-from batchbus.jobs import LIMIT_STATUSES, Cause, Outcome
-from batchbus.values import format_size
+from batchbus.model.job import LIMIT_STATUSES, Cause, Outcome
+from batchbus.units import format_size
 from batchbus_agent.cgroups import Cgroups
 from batchbus_agent.journal import Record
 from batchbus_agent.processes import Usage, usage

@@ -3,7 +3,7 @@
 import asyncio
 import os
 
-from batchbus.folder import cluster_folder
+from batchbus.paths import cluster_folder
 
 SOCKET, LOG = "keeper.sock", "keeper.log"
 # From the agent, in place of orders: asks for a heartbeat.

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from batchbus.catalog import NodeScripts
+from batchbus.model.catalog import NodeScripts
 from batchbus.refusal import printable
 from batchbus_agent.chores import Chores, Done
 from batchbus_agent.processes import SITE_MARK, marking

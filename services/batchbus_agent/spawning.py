@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Struct
 
 from batchbus.ids import WHOLE, format_id
-from batchbus.jobs import Spec, output_path
-from batchbus.orders import Launch
-from batchbus.request import Request
+from batchbus.messages.node_protocol import Launch
+from batchbus.model.job import Spec, output_path
+from batchbus.model.request import Request
 from batchbus_agent.files import NODE_FILE, SCRIPT_FILE
 from batchbus_agent.journal import Record
 from batchbus_agent.processes import marking

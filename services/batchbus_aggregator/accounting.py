@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from batchbus import api
-from batchbus.jobs import Job
+from batchbus.model.job import Job
 from batchbus_aggregator.archive import ENDED_SINCE, cursor_of, serial_of
 from batchbus_aggregator.daily_totals import Payer, TotalsImage
 from batchbus_aggregator.picture import Picture

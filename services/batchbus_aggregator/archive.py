@@ -18,9 +18,9 @@ from msgspec import Struct
 from batchbus import limits
 from batchbus.api import Happening
 from batchbus.ids import WHOLE
-from batchbus.job_table import JobTable
-from batchbus.jobs import Job, JobKey
+from batchbus.model.job import Job, JobKey
 from batchbus.refusal import Code, Refused
+from batchbus.state.job_rows import JobTable
 from batchbus_aggregator.daily_totals import UsedRun
 
 _PAGE_JOBS = 500

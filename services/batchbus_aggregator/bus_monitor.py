@@ -7,12 +7,21 @@ from datetime import datetime
 import msgspec
 from msgspec import Struct
 
-from batchbus import api, bucket, subjects
-from batchbus.bus import Bus, JetStreamError, Message, NoReply
-from batchbus.jetstream import STREAM_NOT_FOUND, StreamInfo
+from batchbus import api
+from batchbus.bus import catalog_kv
+from batchbus.bus.connection import Bus, JetStreamError, Message, NoReply
+from batchbus.bus.jetstream import STREAM_NOT_FOUND, StreamInfo
+from batchbus.messages import subjects
 from batchbus_aggregator.skew import Skew
 
-_STREAMS = (subjects.ADMITTED, subjects.PLANNED, subjects.DECIDED, subjects.SNAPSHOTS, subjects.HISTORY, bucket.STREAM)
+_STREAMS = (
+    subjects.ADMITTED,
+    subjects.PLANNED,
+    subjects.DECIDED,
+    subjects.SNAPSHOTS,
+    subjects.HISTORY,
+    catalog_kv.STREAM,
+)
 _ANSWER_SECONDS = 1.5
 
 

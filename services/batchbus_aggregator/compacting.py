@@ -8,11 +8,9 @@ import time
 import msgspec
 import structlog
 
-from batchbus.bus import Bus, JetStreamError, NoReply
-from batchbus.formats import FORMAT
-from batchbus.jetstream import call, slowest_reader
-from batchbus.refusal import Refused
-from batchbus.snapshots import (
+from batchbus.bus.connection import Bus, JetStreamError, NoReply
+from batchbus.bus.jetstream import call, slowest_reader
+from batchbus.bus.snapshots import (
     Snapshot,
     Stored,
     drop_snapshot,
@@ -23,8 +21,10 @@ from batchbus.snapshots import (
     list_snapshots,
     store_snapshot,
 )
-from batchbus.state_image import StateImage
-from batchbus.values import parse_integer
+from batchbus.messages.formats import FORMAT
+from batchbus.refusal import Refused
+from batchbus.state.image import StateImage
+from batchbus.units import parse_integer
 from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.history import expire_history, publish_history
 

@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 
 from batchbus import api
-from batchbus.endpoint import Caller, Handler
 from batchbus.refusal import Code, Refused
+from batchbus.service.rpc import Caller, Handler
 from batchbus_aggregator.accounting import usage
 from batchbus_aggregator.explaining import explain
 from batchbus_aggregator.follower import Follower

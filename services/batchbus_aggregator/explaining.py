@@ -4,16 +4,16 @@ import heapq
 import math
 from collections.abc import Iterator
 
-from batchbus import events
 from batchbus.api import Explanation, Happening
+from batchbus.feasibility.eligibility import never_runs, unplaceable
+from batchbus.feasibility.pending_reasons import NotKnown, OnHold, QueueGone, QueueStopped, ServiceDown, clock
 from batchbus.ids import WHOLE
-from batchbus.jobs import DELETED_STATUS, NO_LIMIT, Job, JobKey, Outcome
-from batchbus.reasons import NotKnown, OnHold, QueueGone, QueueStopped, ServiceDown, clock
+from batchbus.messages import events
+from batchbus.model.job import DELETED_STATUS, NO_LIMIT, Job, JobKey, Outcome
 from batchbus.refusal import Code, Refused
-from batchbus.scheduling.decisions import Decisions
 from batchbus.scheduling.scheduler import Scheduler
-from batchbus.state import State
-from batchbus.waiting import never_runs, unplaceable
+from batchbus.scheduling.transaction import Decisions
+from batchbus.state.cluster import State
 from batchbus_aggregator.happenings import start_of
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews, ending

@@ -9,19 +9,19 @@ import msgspec
 import structlog
 from msgspec import Raw, Struct
 
-from batchbus import subjects
-from batchbus.bus import Bus, Message
-from batchbus.calculator import normalise_request
-from batchbus.events import Command, Decision, Submitted, Verdict
-from batchbus.formats import LostData
-from batchbus.jobs import Job
-from batchbus.lineage import Mark
-from batchbus.orders import Report
+from batchbus.bus.connection import Bus, Message
+from batchbus.bus.event_log import Batch, Stream
+from batchbus.bus.snapshots import Positions, Snapshot
+from batchbus.messages import subjects
+from batchbus.messages.events import Command, Decision, Submitted, Verdict
+from batchbus.messages.formats import LostData
+from batchbus.messages.lineage import Mark
+from batchbus.messages.node_protocol import Report
+from batchbus.model.job import Job
+from batchbus.model.normalise import normalise_request
 from batchbus.refusal import Refused
-from batchbus.runtime import first_of, is_active
-from batchbus.snapshots import Positions, Snapshot
-from batchbus.streams import Batch, Stream
-from batchbus.vitals import Vitals
+from batchbus.service.health import Vitals
+from batchbus.service.runtime import first_of, is_active
 from batchbus_aggregator.archive import Archive
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.roster import Roster

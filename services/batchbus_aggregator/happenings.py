@@ -2,10 +2,10 @@
 
 from typing import assert_never
 
-from batchbus import events
 from batchbus.api import Happening
-from batchbus.jobs import Job, Run, SystemHold
-from batchbus.reasons import hold_in_words
+from batchbus.feasibility.pending_reasons import hold_in_words
+from batchbus.messages import events
+from batchbus.model.job import Job, Run, SystemHold
 
 Notable = events.Altered | events.Held | events.Stopping | events.Signalled | events.Requeued
 

@@ -3,14 +3,15 @@
 import asyncio
 from collections.abc import Iterator
 
-from batchbus import api, limits, nats_version
+from batchbus import api, limits
 from batchbus.api import Alert
-from batchbus.bus import Bus
+from batchbus.bus import nats_version
+from batchbus.bus.connection import Bus
 from batchbus.clock import TOLERANCE_SECONDS
-from batchbus.formats import LostData
-from batchbus.reasons import first_few
+from batchbus.feasibility.pending_reasons import first_few
+from batchbus.messages.formats import LostData
 from batchbus.refusal import printable
-from batchbus.values import format_duration
+from batchbus.units import format_duration
 from batchbus_aggregator.bus_monitor import BusMonitor
 from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.roster import Replica

@@ -10,12 +10,13 @@ import msgspec
 import structlog
 from msgspec import Struct
 
-from batchbus import folder, subjects
-from batchbus.bus import Bus, Message
+from batchbus import paths
+from batchbus.bus.connection import Bus, Message
+from batchbus.bus.jetstream import call, hole, persistently, read_stored, stream_info
 from batchbus.faults import OnFault
-from batchbus.formats import FORMAT, BrokenStore, LostData, check_head
-from batchbus.jetstream import call, hole, persistently, read_stored, stream_info
-from batchbus.subjects import DECIDED, HISTORY
+from batchbus.messages import subjects
+from batchbus.messages.formats import FORMAT, BrokenStore, LostData, check_head
+from batchbus.messages.subjects import DECIDED, HISTORY
 from batchbus_aggregator.archive import Archive, Damaged, serial_of
 
 log = structlog.get_logger()
@@ -113,8 +114,8 @@ def _local_archive(store: str) -> Archive:
 @cache
 def _own_file() -> str:
     """Replicas that share a folder take a file each."""
-    files = Path(folder.cluster_folder(), "history")
+    files = Path(paths.cluster_folder(), "history")
     files.mkdir(0o700, parents=True, exist_ok=True)
-    number = next(n for n in itertools.count(1) if folder.take_lock(f"{files}/{n}.lock"))
+    number = next(n for n in itertools.count(1) if paths.take_lock(f"{files}/{n}.lock"))
     os.umask(0o077)
     return f"{files}/{number}.sqlite"

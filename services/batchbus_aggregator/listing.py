@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from batchbus import api, limits
-from batchbus.columns import plain_row
-from batchbus.jobs import Job
-from batchbus.values import format_duration
+from batchbus.model.job import Job
+from batchbus.pbs.qstat_row import plain_row
+from batchbus.units import format_duration
 from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews

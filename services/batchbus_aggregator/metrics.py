@@ -12,8 +12,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from batchbus import api
-from batchbus.jobs import Job
-from batchbus.vitals import COMMIT_BOUNDS
+from batchbus.model.job import Job
+from batchbus.service.health import COMMIT_BOUNDS
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.roster import Roster
 from batchbus_aggregator.views import node_counts

@@ -8,10 +8,10 @@ from msgspec import Raw
 
 from batchbus import api, limits
 from batchbus.ids import WHOLE, parse_reservation_id, unknown_reservation
-from batchbus.indices import Effort, Indices
-from batchbus.jobs import Job
+from batchbus.model.index_set import Effort, Indices
+from batchbus.model.job import Job
 from batchbus.refusal import Code, Refused, quoted
-from batchbus.reserving.views import reservation_view
+from batchbus.state.reservation_views import reservation_view
 from batchbus_aggregator.accounting import ended_in
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews, node_view

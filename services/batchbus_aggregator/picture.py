@@ -9,17 +9,18 @@ from operator import attrgetter
 import msgspec
 from msgspec.structs import replace
 
-from batchbus import events, limits
+from batchbus import limits
 from batchbus.api import Happening, SiteVersion
-from batchbus.dependencies import Fate
+from batchbus.bus.snapshots import Snapshot
 from batchbus.faults import OnFault, reraise
 from batchbus.ids import WHOLE, format_id, parse_id
-from batchbus.indices import Effort, Indices
-from batchbus.jobs import Job, Outcome
-from batchbus.lookup import unknown_job
-from batchbus.orders import Attempt, Holding
+from batchbus.messages import events
+from batchbus.messages.node_protocol import Attempt, Holding
+from batchbus.model.index_set import Effort, Indices
+from batchbus.model.job import Job, Outcome
 from batchbus.refusal import Code, Refused
-from batchbus.snapshots import Snapshot
+from batchbus.state.dependencies import Fate
+from batchbus.state.ownership import unknown_job
 from batchbus_aggregator.archive import ENDED_SINCE, WHOLE_JOBS, Archive, Record, serial_of
 from batchbus_aggregator.daily_totals import DailyTotals, TotalsImage
 from batchbus_aggregator.happenings import Notable, happenings_of

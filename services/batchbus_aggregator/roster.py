@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from batchbus import api
-from batchbus.bus import Message
-from batchbus.vitals import PULSE_SECONDS, Pulse
+from batchbus.bus.connection import Message
+from batchbus.service.health import PULSE_SECONDS, Pulse
 from batchbus_aggregator.skew import Skew
 
 _SILENT_SECONDS = 3 * PULSE_SECONDS

@@ -10,17 +10,17 @@ from typing import Any
 import msgspec
 
 from batchbus import api
-from batchbus.catalog import Queue
 from batchbus.faults import fault_in_words
+from batchbus.feasibility.eligibility import own_obstacle, shared_obstacle
+from batchbus.feasibility.pending_reasons import NotKnown, Reason, ServiceDown, in_words
 from batchbus.ids import WHOLE, format_id, format_indices
-from batchbus.jobs import Blob, Job, Outcome, Run, Spec, output_path
-from batchbus.nodes import Node
-from batchbus.reasons import NotKnown, Reason, ServiceDown, in_words
+from batchbus.model.catalog import Queue
+from batchbus.model.job import Blob, Job, Outcome, Run, Spec, output_path
+from batchbus.model.node import Node
+from batchbus.model.request import Chunk, Request
+from batchbus.model.resources import resource_list
 from batchbus.refusal import Refused
-from batchbus.request import Chunk, Request
-from batchbus.resources import resource_list
-from batchbus.values import Value, format_duration
-from batchbus.waiting import own_obstacle, shared_obstacle
+from batchbus.units import Value, format_duration
 from batchbus_aggregator.picture import Picture
 
 _CHUNKS_IN_COMMENT = 8

@@ -6,9 +6,9 @@ from itertools import islice
 
 from batchbus import api, limits
 from batchbus.ids import WHOLE
-from batchbus.indices import Effort
-from batchbus.jobs import Job, JobKey
-from batchbus.lookup import unknown_job
+from batchbus.model.index_set import Effort
+from batchbus.model.job import Job, JobKey
+from batchbus.state.ownership import unknown_job
 from batchbus_aggregator.archive import WHOLE_JOBS
 from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.picture import Picture

@@ -5,11 +5,12 @@ from typing import Any
 
 import msgspec
 
-from batchbus import api, events, subjects
-from batchbus.orders import Orders, Report
-from batchbus.streams import Batch
-from batchbus.verbs import VERBS
-from batchbus.vitals import Pulse
+from batchbus import api
+from batchbus.bus.event_log import Batch
+from batchbus.messages import events, subjects
+from batchbus.messages.node_protocol import Orders, Report
+from batchbus.messages.verbs import VERBS
+from batchbus.service.health import Pulse
 
 _STORED = "Each message is [format, batch name, part, parts, bytes], and the parts' bytes together are this batch."
 # The subject, its message and what it is for. These are msgpack, and may change in any release.

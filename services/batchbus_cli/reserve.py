@@ -11,9 +11,9 @@ from zoneinfo import ZoneInfo
 
 import click
 
-from batchbus.options import fields_of
+from batchbus.pbs.options import fields_of
 from batchbus.refusal import Code, Refused, printable, quoted
-from batchbus.values import parse_duration, parse_integer
+from batchbus.units import parse_duration, parse_integer
 from batchbus_cli.gate import Gate, refusal_in
 from batchbus_cli.output import json_option, note, report
 from batchbus_cli.zones import local_zone

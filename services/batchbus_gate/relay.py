@@ -9,11 +9,12 @@ import struct
 from collections import Counter, defaultdict
 from contextlib import AsyncExitStack, suppress
 
-from batchbus import limits, subjects
-from batchbus.bus import Bus, NoReply
-from batchbus.endpoint import HOST_HEADER, failure, unknown_verb
+from batchbus import limits
+from batchbus.bus.connection import Bus, NoReply
+from batchbus.messages import subjects
+from batchbus.messages.verbs import VERBS
 from batchbus.refusal import Code, Refused
-from batchbus.verbs import VERBS
+from batchbus.service.rpc import HOST_HEADER, failure, unknown_verb
 
 _REPLY_SECONDS = 60
 _LARGE_REQUESTS = 8

@@ -2,17 +2,17 @@
 
 from msgspec.structs import replace
 
-from batchbus import events
 from batchbus.api import Problem
 from batchbus.clock import TOLERANCE_SECONDS
-from batchbus.jobs import Origin
-from batchbus.lookup import reservation_to_change
+from batchbus.messages import events
+from batchbus.model.job import Origin
+from batchbus.model.reservation import Denial, Reservation
 from batchbus.refusal import Refused
-from batchbus.reservations import Denial, Reservation
 from batchbus.reserving.proposing import planning_time, propose, still_fits
 from batchbus.reserving.repairing import all_fit, repair
-from batchbus.scheduling.decisions import Decisions
-from batchbus.state import State
+from batchbus.scheduling.transaction import Decisions
+from batchbus.state.cluster import State
+from batchbus.state.ownership import reservation_to_change
 
 
 def confirm(decisions: Decisions, command: events.Reserve) -> None:

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from batchbus import events
-from batchbus.jobs import DELETED_STATUS, LIMIT_STATUSES, LOST_STATUS, NOT_STARTED_STATUS, Job, Outcome
+from batchbus.messages import events
+from batchbus.model.job import DELETED_STATUS, LIMIT_STATUSES, LOST_STATUS, NOT_STARTED_STATUS, Job, Outcome
 
 _MOST_ATTEMPTS = 5
 

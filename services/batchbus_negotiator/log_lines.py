@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from batchbus import events
+from batchbus.feasibility.pending_reasons import hold_in_words
 from batchbus.ids import format_id, reservation_id
-from batchbus.jobs import SystemHold
-from batchbus.reasons import hold_in_words
+from batchbus.messages import events
+from batchbus.model.job import SystemHold
 
 
 def log_lines(made: list[events.Decision], server: str) -> list[dict[str, Any]]:

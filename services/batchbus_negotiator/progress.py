@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import structlog
 
-from batchbus.bucket import (
+from batchbus.bus.catalog_kv import (
     Progress,
     empty_bucket,
     has_catalog,
@@ -14,12 +14,12 @@ from batchbus.bucket import (
     write_catalog,
     write_progress,
 )
-from batchbus.bus import Bus, JetStreamError, NoReply
-from batchbus.catalog import Catalog
-from batchbus.events import Decision
-from batchbus.formats import LostData
-from batchbus.state import State
-from batchbus.streams import Stream
+from batchbus.bus.connection import Bus, JetStreamError, NoReply
+from batchbus.bus.event_log import Stream
+from batchbus.messages.events import Decision
+from batchbus.messages.formats import LostData
+from batchbus.model.catalog import Catalog
+from batchbus.state.cluster import State
 
 log = structlog.get_logger()
 _NOTE_SECONDS = 1

@@ -5,14 +5,14 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from batchbus import events
-from batchbus.bundle import Bundle, Entry
 from batchbus.faults import OnFault, Part, fault_in_words
-from batchbus.jobs import Job, JobKey, Spec, SystemHold
-from batchbus.orders import Report
-from batchbus.request import Chunk, Request
+from batchbus.messages import events
+from batchbus.messages.job_batch import Bundle, Entry
+from batchbus.messages.node_protocol import Report
+from batchbus.model.job import Job, JobKey, Spec, SystemHold
+from batchbus.model.request import Chunk, Request
 from batchbus.scheduling.blame import Blamed
-from batchbus.state import State
+from batchbus.state.cluster import State
 
 Key = TypeVar("Key")
 _SET_ASIDE_SECONDS = 60

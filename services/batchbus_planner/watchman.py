@@ -1,10 +1,10 @@
 """Notices when the plan no longer holds."""
 
-from batchbus.events import Repair, check_storable_decisions
 from batchbus.faults import OnFault
-from batchbus.jobs import Origin
+from batchbus.messages.events import Repair, check_storable_decisions
+from batchbus.model.job import Origin
 from batchbus.reserving.repairing import needs_repair, repair
-from batchbus.state import State
+from batchbus.state.cluster import State
 
 
 class Watchman:

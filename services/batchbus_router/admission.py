@@ -9,20 +9,20 @@ from msgspec.structs import replace
 
 from batchbus import limits
 from batchbus.api import JobRequest, Note, Preview, Submit
-from batchbus.bundle import Bundle, Packer
-from batchbus.directives import DEFAULT_PREFIX, Directives, clean_script, read_directives
+from batchbus.feasibility.eligibility import never_runs
+from batchbus.feasibility.pending_reasons import in_words
 from batchbus.ids import format_id
-from batchbus.jobs import INDEX_MARK, Blob, Job, Origin, Spec, members_share_output
-from batchbus.options import LOCAL_FIELDS, parse_start_time
-from batchbus.reasons import in_words
+from batchbus.messages.job_batch import Bundle, Packer
+from batchbus.model.job import INDEX_MARK, Blob, Job, Origin, Spec, members_share_output
+from batchbus.model.resources import resource_list
+from batchbus.pbs.directives import DEFAULT_PREFIX, Directives, clean_script, read_directives
+from batchbus.pbs.options import LOCAL_FIELDS, parse_start_time
+from batchbus.pbs.submit_host import ORIGIN_VARIABLES, job_variables
 from batchbus.refusal import Code, Refused, quoted
-from batchbus.resources import resource_list
-from batchbus.state import State
-from batchbus.submission import ORIGIN_VARIABLES, job_variables
-from batchbus.waiting import never_runs
+from batchbus.site.rules import Facts
+from batchbus.state.cluster import State
 from batchbus_router.attributes import charged_project, parse_array, plain, plain_path, resource_texts, spec_fields
 from batchbus_router.routing import Ask, Routed, Routing
-from batchbus_router.rules import Facts
 
 _MOST_NOTES = 100
 _NO_DIRECTIVES = Directives()

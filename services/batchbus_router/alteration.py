@@ -2,16 +2,16 @@
 
 from msgspec.structs import replace
 
-from batchbus import events
 from batchbus.api import Options
-from batchbus.jobs import Job, Origin
+from batchbus.messages import events
+from batchbus.model.job import Job, Origin
+from batchbus.model.request import Request
 from batchbus.refusal import Code, Refused
-from batchbus.request import Request
-from batchbus.state import State
+from batchbus.site.rules import Facts
+from batchbus.state.cluster import State
 from batchbus_router.admission import check_combination, facts_of
 from batchbus_router.attributes import charged_project, check_max_running, resource_texts, spec_fields
 from batchbus_router.routing import Ask, Routing
-from batchbus_router.rules import Facts
 
 _WHILE_RUNNING = frozenset(("name", "priority", "rerunnable", "account", "remarks"))
 

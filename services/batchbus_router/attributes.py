@@ -6,15 +6,15 @@ from typing import Any, get_args
 
 from batchbus import limits
 from batchbus.api import Options, StageRequest
-from batchbus.catalog import Catalog
+from batchbus.feasibility.matchmaking import NODE_NAMES, REQUEST_NAMES
 from batchbus.ids import format_id, parse_id, parse_indices
-from batchbus.indices import Effort, Indices
-from batchbus.jobs import ArraySpec, Dependency, DependencyKind
-from batchbus.matching import NODE_NAMES, REQUEST_NAMES
+from batchbus.model.catalog import Catalog
+from batchbus.model.index_set import Effort, Indices
+from batchbus.model.job import ArraySpec, Dependency, DependencyKind
+from batchbus.pbs.submit_host import without_host
 from batchbus.refusal import BIDI_CONTROLS, Code, Refused, did_you_mean, has_control, quoted
-from batchbus.state import State
-from batchbus.submission import without_host
-from batchbus_router.rules import checked_expression
+from batchbus.site.rules import checked_expression
+from batchbus.state.cluster import State
 
 _KINDS: tuple[DependencyKind, ...] = get_args(DependencyKind)
 _ARRAY_WORK = 500

@@ -9,12 +9,12 @@ from dateutil.rrule import rrulestr
 from msgspec.structs import replace
 
 from batchbus import api, limits
-from batchbus.jobs import Origin
-from batchbus.reasons import clock
+from batchbus.feasibility.pending_reasons import clock
+from batchbus.model.job import Origin
+from batchbus.model.reservation import Definition, Stage
 from batchbus.refusal import Code, Refused, quoted
-from batchbus.reservations import Definition, Stage
 from batchbus.reserving.plan import divisible
-from batchbus.values import format_duration, parse_duration
+from batchbus.units import format_duration, parse_duration
 from batchbus_router.attributes import plain, resource_texts
 from batchbus_router.routing import Routing
 

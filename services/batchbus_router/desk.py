@@ -12,19 +12,20 @@ import msgspec
 import structlog
 from msgspec.structs import replace
 
-from batchbus import api, events
-from batchbus.endpoint import Caller, Handler
+from batchbus import api
 from batchbus.ids import format_id, parse_id, parse_reservation_id
-from batchbus.jobs import Origin
-from batchbus.ledger import Receipt
-from batchbus.lookup import job_to_change
+from batchbus.messages import events
+from batchbus.model.job import Origin
 from batchbus.refusal import Code, Refused
+from batchbus.service.rpc import Caller, Handler
+from batchbus.site.compiler import compile_site
+from batchbus.state.idempotency import Receipt
+from batchbus.state.ownership import job_to_change
 from batchbus_router.admission import Admission
 from batchbus_router.alteration import admit_change
 from batchbus_router.recorder import Recorder
 from batchbus_router.reserving import admit_reservation, answer, dry_run
 from batchbus_router.routing import Routing
-from batchbus_router.site import compile_site
 
 log = structlog.get_logger()
 T = TypeVar("T")

@@ -4,14 +4,14 @@ import os
 import shutil
 from functools import cache
 
-from batchbus import folder, limits
+from batchbus import limits, paths
 from batchbus.refusal import Code, Refused
-from batchbus.vitals import Room
+from batchbus.service.health import Room
 
 
 class Disk:
     def __init__(self) -> None:
-        store = os.environ.get("BATCHBUS_STORE") or os.path.join(folder.cluster_folder(), "store")
+        store = os.environ.get("BATCHBUS_STORE") or os.path.join(paths.cluster_folder(), "store")
         # Held open, as following a path through a container's file system can take longer than a commit.
         self._store = _opened(store)
 

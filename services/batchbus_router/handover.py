@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 import msgspec
 
-from batchbus import limits, subjects
-from batchbus.bus import Bus
-from batchbus.events import Command
-from batchbus.formats import FORMAT
-from batchbus.streams import Stream
+from batchbus import limits
+from batchbus.bus.connection import Bus
+from batchbus.bus.event_log import Stream
+from batchbus.messages import subjects
+from batchbus.messages.events import Command
+from batchbus.messages.formats import FORMAT
 
 _PATIENCE_SECONDS = 0.5
 _COMMANDS: msgspec.msgpack.Decoder[list[Command]] = msgspec.msgpack.Decoder(list[Command])

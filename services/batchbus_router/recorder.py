@@ -7,18 +7,20 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from batchbus import limits, logs, subjects
-from batchbus.bus import Bus
-from batchbus.events import Command, Decision, Submitted, Verdict, check_storable_command
+from batchbus import limits
+from batchbus.bus.connection import Bus
+from batchbus.bus.event_log import Batch, Stream
+from batchbus.bus.snapshots import Snapshot
 from batchbus.faults import fault_in_words
-from batchbus.formats import LostData
-from batchbus.jobs import Origin
-from batchbus.ledger import Key, Receipt, jobs_in
+from batchbus.messages import subjects
+from batchbus.messages.events import Command, Decision, Submitted, Verdict, check_storable_command
+from batchbus.messages.formats import LostData
+from batchbus.model.job import Origin
 from batchbus.refusal import Code, Refused, internal_fault
-from batchbus.runtime import is_active
-from batchbus.snapshots import Snapshot
-from batchbus.streams import Batch, Stream
-from batchbus.vitals import Vitals
+from batchbus.service import logs
+from batchbus.service.health import Vitals
+from batchbus.service.runtime import is_active
+from batchbus.state.idempotency import Key, Receipt, jobs_in
 from batchbus_router.disk import Disk
 from batchbus_router.handover import Handover
 

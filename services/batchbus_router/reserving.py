@@ -1,14 +1,15 @@
 """A request for a reservation as a command, and its outcome as a reply."""
 
-from batchbus import api, events
+from batchbus import api
+from batchbus.feasibility.pending_reasons import first_few
 from batchbus.ids import parse_reservation_id, reservation_id
-from batchbus.jobs import Origin
-from batchbus.lookup import reservation_to_change
-from batchbus.reasons import first_few
-from batchbus.reservations import Denial, Reservation
+from batchbus.messages import events
+from batchbus.model.job import Origin
+from batchbus.model.reservation import Denial, Reservation
 from batchbus.reserving.proposing import with_proposal
-from batchbus.reserving.views import booking_views
-from batchbus.state import State
+from batchbus.state.cluster import State
+from batchbus.state.ownership import reservation_to_change
+from batchbus.state.reservation_views import booking_views
 from batchbus_router.attributes import plain
 from batchbus_router.definitions import define
 from batchbus_router.routing import Routing

@@ -7,14 +7,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchbus import limits
-from batchbus.calculator import above_maximum, normalise_request
-from batchbus.catalog import Catalog, Queue
 from batchbus.ids import reservation_in
+from batchbus.model.catalog import Catalog, Queue
+from batchbus.model.normalise import above_maximum, normalise_request
+from batchbus.model.request import Request
 from batchbus.refusal import Code, Refused
-from batchbus.request import Request
-from batchbus.values import format_duration
-from batchbus_router.draft import Draft, build, check_walltimes
-from batchbus_router.rules import CompiledRule, Facts
+from batchbus.site.request_builder import Draft, build, check_walltimes
+from batchbus.site.rules import CompiledRule, Facts
+from batchbus.units import format_duration
 
 _QUEUE_SAYS_NO = (Code.OVER_LIMIT, Code.QUEUE_DISABLED, Code.NO_ACCESS, Code.RULE)
 _MOST_QUEUES_TRIED = 1000

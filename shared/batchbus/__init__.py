@@ -5,7 +5,7 @@ from importlib import import_module
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from batchbus.api import JobRequest
-    from batchbus.client import Client
+    from batchbus.client.client import Client
     from batchbus.refusal import Refused
 
 __all__ = ["Client", "JobRequest", "Refused"]

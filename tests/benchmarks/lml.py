@@ -3,15 +3,16 @@
 import random
 from statistics import median
 
-from batchbus import JobRequest, events
-from batchbus.jobs import Outcome
-from batchbus.request import Slot
+from batchbus import JobRequest
+from batchbus.lml.layout import usual_layout
+from batchbus.lml.markup import document
+from batchbus.lml.sheets import pack, unpack
+from batchbus.lml.views import full_lml
+from batchbus.messages import events
+from batchbus.model.job import Outcome
+from batchbus.model.request import Slot
 from batchbus_aggregator.lml.jobs import JobRows
-from batchbus_aggregator.lml.markup import document
 from batchbus_aggregator.lml.raw import snapshot
-from batchbus_aggregator.lml.sheets import pack, unpack
-from batchbus_cli.lml.layout import usual_layout
-from batchbus_cli.lml.views import full_lml
 from batchbus_planner.normalising import normalise_command
 from tests.benchmarks.figures import Row, seconds
 from tests.pipeline import Pipeline

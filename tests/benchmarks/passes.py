@@ -2,10 +2,11 @@
 
 from statistics import median
 
-from batchbus import JobRequest, events
-from batchbus.jobs import Outcome
-from batchbus.orders import Attempt, Report
-from batchbus.state import State
+from batchbus import JobRequest
+from batchbus.messages import events
+from batchbus.messages.node_protocol import Attempt, Report
+from batchbus.model.job import Outcome
+from batchbus.state.cluster import State
 from batchbus_agent.declaration import declare
 from batchbus_negotiator.core import Negotiator
 from tests.benchmarks.figures import Row, seconds

@@ -11,7 +11,7 @@ import threading
 import time
 from statistics import median
 
-from batchbus.folder import nearest_gate
+from batchbus.paths import nearest_gate
 from tests.benchmarks.commands import milliseconds
 from tests.benchmarks.figures import Row, seconds
 from tests.benchmarks.simulated import simulated_cluster

@@ -4,7 +4,7 @@ import time
 from random import Random
 from statistics import median
 
-from batchbus import events
+from batchbus.messages import events
 from batchbus.reserving.proposing import with_proposal
 from tests.benchmarks.figures import Row
 from tests.pipeline import Pipeline

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 import msgspec
 import uvloop
 
-from batchbus import subjects
-from batchbus.bus import Bus
-from batchbus.catalog import NodeScripts
-from batchbus.credential import Credential
-from batchbus.jobs import Outcome
-from batchbus.orders import HEARTBEAT_SECONDS, Holding, Orders, Report
+from batchbus.bus.connection import Bus
+from batchbus.messages import subjects
+from batchbus.messages.credential import Credential
+from batchbus.messages.node_protocol import HEARTBEAT_SECONDS, Holding, Orders, Report
+from batchbus.model.catalog import NodeScripts
+from batchbus.model.job import Outcome
 from tests.cluster import ROOT, Cluster, connected
 
 DONE = Outcome("exit", 0)

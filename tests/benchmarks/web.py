@@ -4,10 +4,11 @@ import asyncio
 import time
 from statistics import median
 
-from batchbus import JobRequest, events
+from batchbus import JobRequest
 from batchbus.ids import WHOLE
-from batchbus.orders import Report
-from batchbus.request import Slot
+from batchbus.messages import events
+from batchbus.messages.node_protocol import Report
+from batchbus.model.request import Slot
 from batchbus_agent.declaration import declare
 from tests.benchmarks.figures import Row
 from tests.pipeline import Pipeline

@@ -6,7 +6,7 @@ import subprocess
 import msgspec
 import pytest
 
-from batchbus.jetstream import StreamInfo
+from batchbus.bus.jetstream import StreamInfo
 from tests.cluster import BIN
 
 

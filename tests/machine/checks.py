@@ -6,8 +6,8 @@ That no node is overcommitted, that a snapshot loses nothing and that nothing ra
 from collections import Counter
 from typing import NamedTuple
 
-from batchbus import events
-from batchbus.jobs import NO_LIMIT
+from batchbus.messages import events
+from batchbus.model.job import NO_LIMIT
 
 LICENCES = 3
 

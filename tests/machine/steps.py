@@ -3,8 +3,9 @@
 from contextlib import suppress
 from random import Random
 
-from batchbus import Refused, events
-from batchbus.jobs import Outcome
+from batchbus import Refused
+from batchbus.messages import events
+from batchbus.model.job import Outcome
 from batchbus_negotiator.dispatch import first_node
 from tests.machine.checks import LICENCES, Checker, Limits
 from tests.pipeline import Pipeline

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchbus import JobRequest, Refused, limits
+from batchbus.model.resources import BUILT_IN
 from batchbus.refusal import Code
-from batchbus.resources import BUILT_IN
-from batchbus_router.grammar import Piece, format_select, parse_nodes, parse_place, parse_select
+from batchbus.site.select_parser import Piece, format_select, parse_nodes, parse_place, parse_select
 from tests.cluster import CASES, EXAMPLE_SITE
 from tests.pipeline import Pipeline
 

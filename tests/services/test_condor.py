@@ -3,8 +3,8 @@ import json
 import pytest
 
 from batchbus import JobRequest, Refused
-from batchbus.resources import BUILT_IN
-from batchbus_router.condor import Config, start_requirements
+from batchbus.model.resources import BUILT_IN
+from batchbus.site.condor import Config, start_requirements
 from tests.cluster import CASES, ROOT
 from tests.pipeline import Pipeline
 

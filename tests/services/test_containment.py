@@ -5,15 +5,16 @@ import tracemalloc
 
 import pytest
 
-from batchbus import JobRequest, Refused, events
+from batchbus import JobRequest, Refused
 from batchbus.clock import Instant
-from batchbus.jobs import Job, Outcome
-from batchbus.quotas import Account
+from batchbus.feasibility.backfill import Outlook
+from batchbus.messages import events
+from batchbus.model.job import Job, Outcome
 from batchbus.refusal import Code
+from batchbus.scheduling.reservation_clock import Timekeeper
 from batchbus.scheduling.scheduler import Scheduler
-from batchbus.scheduling.timekeeper import Timekeeper
-from batchbus.state import State
-from batchbus.timelines import Outlook
+from batchbus.state.cluster import State
+from batchbus.state.quota_usage import Account
 from batchbus_aggregator import picture, views
 from batchbus_negotiator import commands, dispatch, reconcile
 from batchbus_planner import normalising, watchman
@@ -250,7 +251,7 @@ def test_the_aggregator_keeps_nothing_of_finished_jobs_environments():
 
 
 def test_a_long_reservation_and_the_quotas_keep_nothing_of_jobs_that_are_over(monkeypatch):
-    monkeypatch.setattr("batchbus.quotas._MOST_REMEMBERED", 10)
+    monkeypatch.setattr("batchbus.state.quota_usage._MOST_REMEMBERED", 10)
     site = Pipeline('[[quotas]]\nname = "q"\nrunning = { jobs = 1 }')
     site.reserve(("ncpus=1", 10**6), arrival=0, users=[f"once{number}" for number in range(200)])
     for number in range(200):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from batchbus.reasons import clock
+from batchbus.feasibility.pending_reasons import clock
 from tests.pipeline import Pipeline
 
 SITE = """

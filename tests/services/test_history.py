@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 
 from batchbus import JobRequest, Refused, api
-from batchbus.job_table import JobTable, _Members, _Row
-from batchbus.jobs import Job, Members, Outcome
+from batchbus.model.job import Job, Members, Outcome
+from batchbus.state.job_rows import JobTable, _Members, _Row
 from batchbus_aggregator.accounting import usage
 from batchbus_aggregator.archive import Archive
 from batchbus_aggregator.pages import history_page

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from batchbus import JobRequest
-from batchbus.orders import Orders
+from batchbus.messages.node_protocol import Orders
 from batchbus_agent.attempts import Attempts
 from batchbus_agent.journal import Journal
 from tests.cluster import ME, until

@@ -6,16 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lxml import etree
 
+from batchbus.lml.drop import FILES, READY, write_folder
+from batchbus.lml.filters import Filter
+from batchbus.lml.layout import requested_layout, usual_layout
+from batchbus.lml.markup import document
+from batchbus.lml.merging import SCHEMA_TYPES, merge, read_clusters
+from batchbus.lml.sheets import FOREIGN_JOBS, SYSTEM_TIME, Rows, pack, unpack
+from batchbus.lml.views import full_lml
 from batchbus.refusal import Refused, printable
 from batchbus_aggregator.lml.jobs import JobRows, member_number
-from batchbus_aggregator.lml.markup import document
 from batchbus_aggregator.lml.raw import snapshot
-from batchbus_aggregator.lml.sheets import FOREIGN_JOBS, SYSTEM_TIME, Rows, pack, unpack
-from batchbus_cli.lml.drop import FILES, READY, write_folder
-from batchbus_cli.lml.filters import Filter
-from batchbus_cli.lml.layout import requested_layout, usual_layout
-from batchbus_cli.lml.merging import SCHEMA_TYPES, merge, read_clusters
-from batchbus_cli.lml.views import full_lml
 from tests.cluster import CASES, ROOT
 from tests.pipeline import Pipeline
 

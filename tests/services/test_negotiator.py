@@ -1,8 +1,9 @@
 import pytest
 
-from batchbus import JobRequest, Refused, events
+from batchbus import JobRequest, Refused
 from batchbus.api import Options
-from batchbus.orders import Attempt, Holding, Report
+from batchbus.messages import events
+from batchbus.messages.node_protocol import Attempt, Holding, Report
 from batchbus_router.alteration import admit_change
 from tests.cluster import EXAMPLE_SITE
 from tests.pipeline import Pipeline

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from batchbus import events
-from batchbus.placement import free_room, place
-from batchbus.timelines import fit_now
+from batchbus.feasibility.backfill import fit_now
+from batchbus.messages import events
+from batchbus.placement.first_fit import free_room, place
 from tests.pipeline import Pipeline
 
 SITE = """

@@ -5,8 +5,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from batchbus import Refused, events
-from batchbus.reasons import clock
+from batchbus import Refused
+from batchbus.feasibility.pending_reasons import clock
+from batchbus.messages import events
 from tests.pipeline import Pipeline
 
 THREE = ["a:ncpus=4:mem=8gb", "b:ncpus=4:mem=8gb", "c:ncpus=4:mem=8gb"]

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from batchbus import JobRequest, Refused
-from batchbus_router.site import compile_site
+from batchbus.site.compiler import compile_site
 from tests.cluster import EXAMPLE_SITE, ROOT
 from tests.pipeline import Pipeline
 

@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 from batchbus import api
-from batchbus.snapshots import Positions, Snapshot
-from batchbus.state_image import StateImage
+from batchbus.bus.snapshots import Positions, Snapshot
+from batchbus.state.image import StateImage
 from batchbus_aggregator.accounting import usage
 from batchbus_aggregator.archive import Archive
 from batchbus_aggregator.picture import Picture

@@ -6,9 +6,10 @@ from itertools import pairwise
 
 import pytest
 
-from batchbus import Refused, events
-from batchbus.request import Chunk, Request, Slot
-from batchbus.reservations import Booking, Definition, Stage
+from batchbus import Refused
+from batchbus.messages import events
+from batchbus.model.request import Chunk, Request, Slot
+from batchbus.model.reservation import Booking, Definition, Stage
 from tests.cluster import CASES
 from tests.pipeline import Pipeline
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchbus.calculator import above_maximum, normalise, share_of
-from batchbus.catalog import Allocation
+from batchbus.model.catalog import Allocation
+from batchbus.model.normalise import above_maximum, normalise, share_of
 from tests.cluster import CASES
 
 NAMES = ("mem", "ncpus", "ngpus")

@@ -6,7 +6,7 @@ import pytest
 
 from batchbus import Refused
 from batchbus.ids import parse_indices
-from batchbus.indices import Effort, Indices
+from batchbus.model.index_set import Effort, Indices
 
 
 def some_ranges(random):

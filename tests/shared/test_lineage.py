@@ -1,4 +1,4 @@
-from batchbus.lineage import Lineage, Mark
+from batchbus.messages.lineage import Lineage, Mark
 
 
 def test_a_stream_that_was_cut_and_has_grown_again_still_lacks_what_was_seen():

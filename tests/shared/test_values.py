@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchbus import limits
-from batchbus.directives import clean_script, read_directives
 from batchbus.ids import format_id, format_indices, parse_id, parse_indices
-from batchbus.indices import Indices
-from batchbus.options import parse_options, parse_start_time
+from batchbus.model.index_set import Indices
+from batchbus.model.resources import BUILT_IN
+from batchbus.pbs.directives import clean_script, read_directives
+from batchbus.pbs.options import parse_options, parse_start_time
 from batchbus.refusal import Refused, has_control
-from batchbus.resources import BUILT_IN
-from batchbus.values import format_duration, format_size, parse_duration, parse_size, split_unquoted, unquote
+from batchbus.units import format_duration, format_size, parse_duration, parse_size, split_unquoted, unquote
 from tests.cluster import ROOT
 
 # Text that is close to the grammars finds more than text at random does.

@@ -10,9 +10,10 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from batchbus import api, subjects
-from batchbus.formats import FORMAT
-from batchbus.jetstream import stream_info
+from batchbus import api
+from batchbus.bus.jetstream import stream_info
+from batchbus.messages import subjects
+from batchbus.messages.formats import FORMAT
 from tests.benchmarks.simulated import simulated_cluster
 from tests.cluster import EXAMPLE_SITE, connected
 

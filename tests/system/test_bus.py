@@ -15,21 +15,21 @@ import pytest_asyncio
 from msgspec.structs import replace
 
 from batchbus import JobRequest, Refused, limits
-from batchbus.bucket import read_catalog
-from batchbus.bundle import Packer
-from batchbus.events import CatalogChanged, Submitted
-from batchbus.folder import SocketAddress
-from batchbus.formats import BrokenStore
-from batchbus.jetstream import create_stream
-from batchbus.jobs import Origin, Spec
-from batchbus.request import Request
-from batchbus.snapshots import Snapshot
-from batchbus.streams import Batch, Stream
-from batchbus.verbs import VERBS
-from batchbus.vitals import Vitals
+from batchbus.bus.catalog_kv import read_catalog
+from batchbus.bus.event_log import Batch, Stream
+from batchbus.bus.jetstream import create_stream
+from batchbus.bus.snapshots import Snapshot
+from batchbus.messages.events import CatalogChanged, Submitted
+from batchbus.messages.formats import BrokenStore
+from batchbus.messages.job_batch import Packer
+from batchbus.messages.verbs import VERBS
+from batchbus.model.job import Origin, Spec
+from batchbus.model.request import Request
+from batchbus.paths import SocketAddress
+from batchbus.service.health import Vitals
+from batchbus.site.compiler import compile_site
 from batchbus_cli.launcher.server_binary import find_server
 from batchbus_router.recorder import Recorder
-from batchbus_router.site import compile_site
 from tests.cluster import ME, ROOT, connected, until
 
 
@@ -189,7 +189,7 @@ async def routers(bare, monkeypatch):
     await recorders[1].admitted.catch_up()
     await recorders[0].store(one_job("first"))
     await recorders[1].admitted.reach(1)
-    monkeypatch.setattr("batchbus.streams._LATELY_SECONDS", math.inf)  # However slow the machine is.
+    monkeypatch.setattr("batchbus.bus.event_log._LATELY_SECONDS", math.inf)  # However slow the machine is.
     yield recorders, tasks[::2]
     for task in tasks:
         task.cancel()

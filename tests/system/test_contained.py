@@ -6,9 +6,10 @@ import time
 
 import pytest
 
-from batchbus import JobRequest, subjects
-from batchbus.snapshots import list_snapshots
-from batchbus.streams import Batch, Stream
+from batchbus import JobRequest
+from batchbus.bus.event_log import Batch, Stream
+from batchbus.bus.snapshots import list_snapshots
+from batchbus.messages import subjects
 from tests.cluster import Cluster, connected, until
 from tests.meddling import Meddling
 from tests.system.test_operations import metrics
@@ -24,10 +25,10 @@ def test_a_fault_in_any_service_costs_one_command_or_job_and_is_logged_counted_a
         router=[("batchbus_router.admission:Admission._spec", "args[1].name == 'router'")],
         planner=[("batchbus_planner.normalising:with_proposal", "True")],
         negotiator=[
-            ("batchbus.timelines:Outlook.fit", "args[1].spec.name == 'pass'"),
+            ("batchbus.feasibility.backfill:Outlook.fit", "args[1].spec.name == 'pass'"),
             ("batchbus_negotiator.commands:_control", "args[1].action == 'signal'"),
         ],
-        aggregator=[("batchbus.state_image:StateImage.of", "True")],
+        aggregator=[("batchbus.state.image:StateImage.of", "True")],
     )
     with Cluster(tmp_path, **meddling.env, **OFTEN) as cluster:
         cluster.serve("negotiator")

@@ -12,9 +12,10 @@ from urllib.parse import urlsplit
 import msgspec
 import pytest
 
-from batchbus import Client, Refused, api, limits, subjects
-from batchbus.credential import Credential
-from batchbus.folder import SocketAddress
+from batchbus import Client, Refused, api, limits
+from batchbus.messages import subjects
+from batchbus.messages.credential import Credential
+from batchbus.paths import SocketAddress
 from tests.cluster import ME, Cluster, until
 
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from batchbus import subjects
-from batchbus.snapshots import list_snapshots
+from batchbus.bus.snapshots import list_snapshots
+from batchbus.messages import subjects
 from tests.cluster import Cluster, until
 from tests.system.test_storage import OFTEN, churn, everything, extent, furnish, on_bus
 

@@ -6,7 +6,7 @@ import pytest
 from lxml import etree
 
 from batchbus import JobRequest
-from batchbus.lml import LmlPage
+from batchbus.messages.api.lml import LmlPage
 from tests.cluster import CASES, Cluster, until
 
 

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from batchbus import JobRequest, Refused
-from batchbus.folder import SocketAddress
+from batchbus.paths import SocketAddress
 from tests.cluster import Cluster, until
 
 NAMES = ["実験\u3000一", "run\u00a01", "\U0001f469\u200d\U0001f52c", "می\u200cشود", "\U0001fae9"]

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from batchbus import Refused, api
-from batchbus.options import parse_options
+from batchbus.pbs.options import parse_options
 from tests.cluster import CASES, Cluster
 
 QSUB = json.loads((CASES / "pbs/qsub.json").read_text())["cases"]

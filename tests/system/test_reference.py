@@ -8,9 +8,9 @@ from typing import get_args
 import jsonschema
 import pytest
 
-from batchbus import events
-from batchbus.state import State
-from batchbus.verbs import VERBS
+from batchbus.messages import events
+from batchbus.messages.verbs import VERBS
+from batchbus.state.cluster import State
 from batchbus_cli.main import batchbus
 from tests.cluster import BIN, ROOT
 

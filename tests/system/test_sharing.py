@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from batchbus.folder import HOST_GATE
+from batchbus.paths import HOST_GATE
 from tests.cluster import alive, until
 from tests.people import SYSTEM_PYTHON
 

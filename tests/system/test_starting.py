@@ -14,7 +14,7 @@ import nats.protocol.parser
 import psutil
 import pytest
 
-from batchbus import nats_version
+from batchbus.bus import nats_version
 from tests.cluster import Cluster
 from tests.meddling import Meddling
 
@@ -23,7 +23,7 @@ from tests.meddling import Meddling
     ("process", "target", "named"),
     [
         ("planner", "batchbus_planner.service:Planner.__init__", "planner keeps failing: crashed"),
-        ("gate", "batchbus.runtime:run_service", "gate keeps failing"),
+        ("gate", "batchbus.service.runtime:run_service", "gate keeps failing"),
         ("keeper", "batchbus_agent.attempts:Attempts.__init__", "agent-n1 keeps failing: its keeper does not start"),
     ],
 )
@@ -97,7 +97,7 @@ def test_a_shared_cluster_stays_shared_until_it_is_told_otherwise(people):
 
 
 def test_a_service_refuses_a_server_that_is_too_old(cluster):
-    program = "import batchbus.nats_version as v, batchbus_cli.main as m; v.OLDEST = '99.0.0'; m.main()"
+    program = "import batchbus.bus.nats_version as v, batchbus_cli.main as m; v.OLDEST = '99.0.0'; m.main()"
     assert "upgrade it to 99.0.0" in cluster.run(sys.executable, "-c", program, "serve", "router", status=1).stderr
     versions = ("2.10.27", "2.14.3", "nats-server: v2.14.4", "2.15.0-RC.1", "3.0.0", "")
     assert list(map(nats_version.is_recent, versions)) == [False, False, True, True, True, False]

@@ -12,10 +12,11 @@ import msgspec
 import psutil
 import pytest
 
-from batchbus import JobRequest, subjects
-from batchbus.formats import FORMAT
-from batchbus.jetstream import call, stream_info
-from batchbus.snapshots import Positions, drop_snapshot, list_snapshots, store_snapshot
+from batchbus import JobRequest
+from batchbus.bus.jetstream import call, stream_info
+from batchbus.bus.snapshots import Positions, drop_snapshot, list_snapshots, store_snapshot
+from batchbus.messages import subjects
+from batchbus.messages.formats import FORMAT
 from tests.cluster import ROOT, Cluster, connected, until
 from tests.stores.make import contents
 

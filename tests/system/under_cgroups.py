@@ -47,7 +47,7 @@ def as_nobody(cluster, line, **resources):
     program += "print(Gate().change('submit', {'jobs': [json.loads(sys.argv[1])]})['ids'][0])"
     gate = {"BATCHBUS_DIR": "/run/batchbus"}
     return cluster.run(
-        sys.executable, "-c", f"import batchbus.values; {program}", json.dumps(job), env=gate
+        sys.executable, "-c", f"import batchbus.units; {program}", json.dumps(job), env=gate
     ).stdout.strip()
 
 

@@ -4,14 +4,14 @@ import asyncio
 import secrets
 
 from batchbus import limits
-from batchbus.endpoint import Caller, Handler
-from batchbus.lml import LmlPage, LmlQuery
+from batchbus.lml.markup import document
+from batchbus.lml.sheets import pack
+from batchbus.messages.api.lml import LmlPage, LmlQuery
 from batchbus.refusal import Code, Refused
+from batchbus.service.rpc import Caller, Handler
 from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.lml.jobs import JobRows
-from batchbus_aggregator.lml.markup import document
 from batchbus_aggregator.lml.raw import snapshot
-from batchbus_aggregator.lml.sheets import pack
 
 _SNAPSHOT_SECONDS = 60
 _MOST_SNAPSHOTS = 8

@@ -7,10 +7,10 @@ from functools import lru_cache
 from itertools import chain, takewhile
 
 from batchbus.ids import WHOLE
-from batchbus.jobs import Job, JobKey
-from batchbus.request import Request
+from batchbus.lml.sheets import FOREIGN_JOBS, Rows, escaped
+from batchbus.model.job import Job, JobKey
+from batchbus.model.request import Request
 from batchbus_aggregator.lml.reasons import SlurmReasons
-from batchbus_aggregator.lml.sheets import FOREIGN_JOBS, Rows, escaped
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import cpus_by_node
 

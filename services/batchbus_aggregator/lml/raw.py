@@ -4,12 +4,12 @@ import time
 from collections import Counter, defaultdict
 from itertools import chain
 
-from batchbus.catalog import Queue
 from batchbus.limits import MIB
-from batchbus.nodes import Node
-from batchbus.reservations import Reservation
+from batchbus.lml.sheets import SYSTEM_TIME, Rows, escaped
+from batchbus.model.catalog import Queue
+from batchbus.model.node import Node
+from batchbus.model.reservation import Reservation
 from batchbus_aggregator.lml.jobs import JobRows, account_of, add_step, date
-from batchbus_aggregator.lml.sheets import SYSTEM_TIME, Rows, escaped
 from batchbus_aggregator.picture import Picture
 
 _NODE_KEYS = "node\tid\tncores\tstate\tphysmem\tmemU\tavailmem\tgpus\tfeatures"

@@ -1,30 +1,30 @@
 """Why jobs wait, in Slurm's words, which are the only ones that LLview knows."""
 
-from batchbus import reasons
-from batchbus.jobs import Job
-from batchbus.waiting import limit_obstacle, over_quota, own_obstacle
+from batchbus.feasibility import pending_reasons
+from batchbus.feasibility.eligibility import limit_obstacle, over_quota, own_obstacle
+from batchbus.model.job import Job
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import JobViews
 
 _NODE_LOOKS = 20_000
 _WORDS: dict[type, str] = {
-    reasons.Depends: "Dependency",
-    reasons.NotBefore: "BeginTime",
-    reasons.ArrayFull: "JobArrayTaskLimit",
-    reasons.QueueGone: "PartitionInactive",
-    reasons.QueueStopped: "PartitionDown",
-    reasons.OverQuota: "QOSResourceLimit",
-    reasons.SiteRequirements: "QOSResourceLimit",
-    reasons.NotInProject: "InvalidAccount",
-    reasons.NoMatch: "BadConstraints",
-    reasons.BehindHold: "Priority",
-    reasons.NotBegun: "Reservation",
-    reasons.ReservationFull: "Resources",
-    reasons.Reserved: "ReqNodeNotAvail",
-    reasons.PoolShort: "Licenses",
-    reasons.NoNodes: "NodeDown",
-    reasons.NodesAway: "ReqNodeNotAvail",
-    reasons.NoRoom: "Resources",
+    pending_reasons.Depends: "Dependency",
+    pending_reasons.NotBefore: "BeginTime",
+    pending_reasons.ArrayFull: "JobArrayTaskLimit",
+    pending_reasons.QueueGone: "PartitionInactive",
+    pending_reasons.QueueStopped: "PartitionDown",
+    pending_reasons.OverQuota: "QOSResourceLimit",
+    pending_reasons.SiteRequirements: "QOSResourceLimit",
+    pending_reasons.NotInProject: "InvalidAccount",
+    pending_reasons.NoMatch: "BadConstraints",
+    pending_reasons.BehindHold: "Priority",
+    pending_reasons.NotBegun: "Reservation",
+    pending_reasons.ReservationFull: "Resources",
+    pending_reasons.Reserved: "ReqNodeNotAvail",
+    pending_reasons.PoolShort: "Licenses",
+    pending_reasons.NoNodes: "NodeDown",
+    pending_reasons.NodesAway: "ReqNodeNotAvail",
+    pending_reasons.NoRoom: "Resources",
 }
 
 

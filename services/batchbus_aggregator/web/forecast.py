@@ -2,7 +2,7 @@
 
 import asyncio
 
-from batchbus.jobs import Job
+from batchbus.model.job import Job
 from batchbus_aggregator.explaining import LookAhead
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.web.audience import Audience

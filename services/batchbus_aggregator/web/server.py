@@ -8,9 +8,9 @@ from pathlib import Path
 
 from aiohttp import web
 
-from batchbus.credential import Credential
+from batchbus.messages.credential import Credential
 from batchbus.refusal import Code, Refused
-from batchbus.vitals import Vitals, host_and_port
+from batchbus.service.health import Vitals, host_and_port
 from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.health import HealthWatch
 from batchbus_aggregator.metrics import Metrics

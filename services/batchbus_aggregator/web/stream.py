@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from batchbus.vitals import Vitals
+from batchbus.service.health import Vitals
 from batchbus_aggregator.health import HealthWatch
 from batchbus_aggregator.web.feeds import Feed, Feeds, event
 from batchbus_aggregator.web.query import Query

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from batchbus import folder
+from batchbus import paths
 from batchbus.refusal import Code, Refused, did_you_mean, quoted
 from batchbus_cli.output import clock, json_option, note, report, table
 
 if TYPE_CHECKING:
-    from batchbus.credential import Credential, Kind
+    from batchbus.messages.credential import Credential, Kind
 
 _KINDS = ("user", "node", "gate", "router", "planner", "negotiator", "aggregator")
 
@@ -82,7 +82,7 @@ def issue(kind: Kind, name: str, label: str, managers: bool, offline: bool, out:
         _put_in_force(known["admin"], new, wanted=True)
     if new.servers[0].startswith("tls://127.0.0.1:"):
         note("the cluster listens on loopback alone; for other hosts, start it with: batchbus up --listen HOST")
-    path = out or folder.credential_file(new.user)
+    path = out or paths.credential_file(new.user)
     report(as_json, _shown(new) | {"file": path}, path)
 
 
@@ -132,5 +132,5 @@ def _put_in_force(admin: Credential, changed: Credential, wanted: bool) -> None:
     for server in (server for server, admitted in verdicts.items() if admitted is None):
         note(f"{server} did not answer; the change takes effect there when it starts or gets SIGHUP")
     if stale := [server for server, admitted in verdicts.items() if admitted == (not wanted)]:
-        fix = f"copy {folder.cluster_folder()}/nats/nats.conf there, and send the server SIGHUP"
+        fix = f"copy {paths.cluster_folder()}/nats/nats.conf there, and send the server SIGHUP"
         raise Refused(Code.PENDING, f"{changed.user} is changed here, but not yet at {', '.join(stale)}", fix)

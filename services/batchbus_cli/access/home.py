@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from batchbus import folder
-from batchbus.credential import Credential, Kind
+from batchbus import paths
+from batchbus.messages.credential import Credential, Kind
 from batchbus.refusal import Code, Refused
 from batchbus_cli.access.certificate import new_authority, new_certificate
 from batchbus_cli.access.rights import addresses
@@ -29,7 +29,7 @@ def credential_name(kind: Kind, name: str, label: str = "") -> str:
 
 class Home:
     def __init__(self) -> None:
-        self.path = Path(folder.cluster_folder())
+        self.path = Path(paths.cluster_folder())
         self.nats = self.path / "nats"  # All that a NATS server needs, to be copied to its host.
         self._layout = self.path / "cluster.json"
 
@@ -43,7 +43,7 @@ class Home:
             (self.path / part).mkdir(0o700, exist_ok=True)
 
     def take_launcher_lock(self) -> bool:
-        return folder.take_lock(str(self.path / "launcher.lock"))
+        return paths.take_lock(str(self.path / "launcher.lock"))
 
     def layout(self) -> Layout | None:
         return msgspec.json.decode(self._layout.read_bytes(), type=Layout) if self._layout.exists() else None
@@ -102,10 +102,10 @@ class Home:
             before = self.credentials()
             yield (after := dict(before))
             for name in before.keys() - after.keys():
-                os.unlink(folder.credential_file(name))
+                os.unlink(paths.credential_file(name))
             for name, credential in after.items():
                 if credential != before.get(name):
-                    write_private(Path(folder.credential_file(name)), as_text(credential))
+                    write_private(Path(paths.credential_file(name)), as_text(credential))
             layout = self.layout()
             assert layout
             write_private(self.nats / "nats.conf", server_config(layout, after.values()))

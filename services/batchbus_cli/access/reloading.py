@@ -5,8 +5,8 @@ import asyncio
 import msgspec
 from msgspec.structs import replace
 
-from batchbus.bus import Bus, NoReply
-from batchbus.credential import Credential
+from batchbus.bus.connection import Bus, NoReply
+from batchbus.messages.credential import Credential
 from batchbus.refusal import Code, Refused
 from batchbus_cli.access.rights import RELOAD_SERVER
 

@@ -1,10 +1,11 @@
 """What each credential may publish and subscribe to: the least that its work needs."""
 
-from batchbus import bucket, subjects
-from batchbus.credential import Credential, Kind
-from batchbus.subjects import ADMITTED, DECIDED, HISTORY, PLANNED, RESTORING, SNAPSHOTS
-from batchbus.verbs import verbs_of
-from batchbus.vitals import BEACON_KINDS
+from batchbus.bus import catalog_kv
+from batchbus.messages import subjects
+from batchbus.messages.credential import Credential, Kind
+from batchbus.messages.subjects import ADMITTED, DECIDED, HISTORY, PLANNED, RESTORING, SNAPSHOTS
+from batchbus.messages.verbs import verbs_of
+from batchbus.service.health import BEACON_KINDS
 
 RELOAD_SERVER = "$SYS.REQ.SERVER.{}.RELOAD"
 
@@ -44,12 +45,12 @@ def _rights(credential: Credential) -> tuple[list[str], list[str]]:
     to_users = [f"{subjects.user_inbox('*')}.>", f"{subjects.gate_inbox('*')}.>"]
     to_askers = [f"{subjects.service_inbox(name)}.>" for name in ("router", "aggregator", "negotiator")]
     planner, negotiator = subjects.active("planner"), subjects.active("negotiator")
-    read_catalog = f"$JS.API.STREAM.MSG.GET.{bucket.STREAM}"
+    read_catalog = f"$JS.API.STREAM.MSG.GET.{catalog_kv.STREAM}"
     write_catalog = [
         read_catalog,
-        bucket.SUBJECT,
-        bucket.PROGRESS_SUBJECT,
-        *(f"$JS.API.STREAM.{c}.{bucket.STREAM}" for c in ("INFO", "CREATE", "PURGE")),
+        catalog_kv.SUBJECT,
+        catalog_kv.PROGRESS_SUBJECT,
+        *(f"$JS.API.STREAM.{c}.{catalog_kv.STREAM}" for c in ("INFO", "CREATE", "PURGE")),
     ]
     node = subjects.token(credential.name) if credential.kind == "node" else "*"
     orders, results, heartbeats = (subjects.node(node, kind) for kind in ("orders", "results", "heartbeat"))
@@ -72,7 +73,7 @@ def _rights(credential: Credential) -> tuple[list[str], list[str]]:
         case "aggregator":
             listens = [*_requests(*verbs_of("aggregator"), "lml.*"), heartbeats, subjects.pulse("*", "*")]
             talks = [*to_users, planner, negotiator, subjects.PULSE_CALL, subjects.SERVER_CALL]
-            talks.append(f"$JS.API.STREAM.INFO.{bucket.STREAM}")
+            talks.append(f"$JS.API.STREAM.INFO.{catalog_kv.STREAM}")
             trims = [
                 f"$JS.API.{c}.{s}" for c in ("STREAM.PURGE", "CONSUMER.LIST") for s in (*streams, SNAPSHOTS, HISTORY)
             ]

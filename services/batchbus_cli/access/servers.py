@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchbus import limits
-from batchbus.credential import Credential
+from batchbus.messages.credential import Credential
 from batchbus.refusal import Code, Refused, quoted
 from batchbus_cli.access.certificate import as_address
 from batchbus_cli.access.rights import permissions

@@ -19,7 +19,7 @@ from batchbus_cli.output import clock, json_option, report
 from batchbus_cli.private_files import private_file
 
 if TYPE_CHECKING:
-    from batchbus.bus import Bus
+    from batchbus.bus.connection import Bus
     from batchbus_cli.backup.restoring import Result
 
 
@@ -86,13 +86,14 @@ def recover(as_json: bool) -> None:
 
     It is then as after a restore: unfinished jobs are held, and job numbers skip ahead.
     """
-    from batchbus import folder, subjects
-    from batchbus.jetstream import exists, has_readers
+    from batchbus import paths
+    from batchbus.bus.jetstream import exists, has_readers
+    from batchbus.messages import subjects
     from batchbus_cli.backup.copying import write_salvage
     from batchbus_cli.backup.reaching import on_the_store
     from batchbus_cli.backup.restoring import restore_backup
 
-    file = Path(folder.cluster_folder(), time.strftime("recovered-%Y%m%d-%H%M%S.backup"))
+    file = Path(paths.cluster_folder(), time.strftime("recovered-%Y%m%d-%H%M%S.backup"))
 
     async def work(bus: Bus) -> Result:
         if await exists(bus, subjects.RESTORING):

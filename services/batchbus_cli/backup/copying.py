@@ -16,12 +16,10 @@ import structlog
 from msgspec import Struct
 
 from batchbus import limits
-from batchbus.bus import Bus, Message
-from batchbus.events import Command, Decision
-from batchbus.formats import FORMAT, BrokenStore, LostData, check_head
-from batchbus.jetstream import exists, hole, read_stored
-from batchbus.refusal import Code, Refused
-from batchbus.snapshots import (
+from batchbus.bus.connection import Bus, Message
+from batchbus.bus.event_log import Batch, FellBehind, Stream, as_message
+from batchbus.bus.jetstream import exists, hole, read_stored
+from batchbus.bus.snapshots import (
     Positions,
     Snapshot,
     encode_snapshot,
@@ -29,8 +27,10 @@ from batchbus.snapshots import (
     newest_whole,
     starting_point,
 )
-from batchbus.streams import Batch, FellBehind, Stream, as_message
-from batchbus.subjects import ADMITTED, DECIDED, HISTORY, PLANNED, SNAPSHOTS
+from batchbus.messages.events import Command, Decision
+from batchbus.messages.formats import FORMAT, BrokenStore, LostData, check_head
+from batchbus.messages.subjects import ADMITTED, DECIDED, HISTORY, PLANNED, SNAPSHOTS
+from batchbus.refusal import Code, Refused
 
 log = structlog.get_logger()
 _MAGIC = b"batchbus backup\n"

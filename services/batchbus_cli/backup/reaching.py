@@ -6,11 +6,11 @@ import pwd
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from batchbus import logs
-from batchbus.bus import Bus
-from batchbus.formats import BrokenStore
+from batchbus.bus.connection import Bus
+from batchbus.messages.formats import BrokenStore
 from batchbus.refusal import Code, Refused
-from batchbus.runtime import first_of, leaf
+from batchbus.service import logs
+from batchbus.service.runtime import first_of, leaf
 from batchbus_cli.access.home import Home
 from batchbus_cli.launcher.nats import lay_out_here, server_child
 

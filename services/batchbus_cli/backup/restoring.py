@@ -8,17 +8,17 @@ from typing import Any
 
 from msgspec import Struct
 
-from batchbus import bucket
-from batchbus.bus import Bus
-from batchbus.events import Command, Decision, Founded, Restored, Submitted
-from batchbus.jetstream import call, create_stream, exists, persistently
-from batchbus.jobs import SystemHold
+from batchbus.bus import catalog_kv
+from batchbus.bus.connection import Bus
+from batchbus.bus.event_log import Batch, Stream, as_message, store_at
+from batchbus.bus.jetstream import call, create_stream, exists, persistently
+from batchbus.bus.snapshots import Snapshot, decode_snapshot, store_snapshot
+from batchbus.messages.events import Command, Decision, Founded, Restored, Submitted
+from batchbus.messages.subjects import ADMITTED, DECIDED, HISTORY, PLANNED, RESTORING, SNAPSHOTS
+from batchbus.model.job import SystemHold
 from batchbus.refusal import Code, Refused
-from batchbus.runtime import first_of
-from batchbus.scheduling.decisions import system_hold
-from batchbus.snapshots import Snapshot, decode_snapshot, store_snapshot
-from batchbus.streams import Batch, Stream, as_message, store_at
-from batchbus.subjects import ADMITTED, DECIDED, HISTORY, PLANNED, RESTORING, SNAPSHOTS
+from batchbus.scheduling.transaction import system_hold
+from batchbus.service.runtime import first_of
 from batchbus_cli.backup.copying import Head, items_in
 
 _STREAMS = (DECIDED, PLANNED, ADMITTED, HISTORY, SNAPSHOTS)
@@ -61,7 +61,7 @@ class _Contents:
 
 async def restore_backup(bus: Bus, path: Path, head: Head, hold: bool, replace: bool = False) -> Result:
     """No service starts while the stream RESTORING exists, so one that is cut short is never taken for whole."""
-    present = [name for name in (*_STREAMS, bucket.STREAM) if await exists(bus, name)]
+    present = [name for name in (*_STREAMS, catalog_kv.STREAM) if await exists(bus, name)]
     if present and not replace and not await exists(bus, RESTORING):
         fix = "restore into a new one: set BATCHBUS_DIR, or start its NATS servers without the services"
         raise Refused(Code.WRONG_STATE, "this cluster already has a store", fix)

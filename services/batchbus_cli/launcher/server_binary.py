@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from batchbus import nats_version
+from batchbus.bus import nats_version
 from batchbus.refusal import Code, Refused
 from batchbus_cli.launcher import debian_package, nats_release
 from batchbus_cli.output import note

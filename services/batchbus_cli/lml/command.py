@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
-    from batchbus_aggregator.lml.sheets import Sheet
+    from batchbus.lml.sheets import Sheet
 
 _TRIES = 3
 
@@ -59,11 +59,11 @@ def lml(
 
 def _document(views: bool, request: str | None, files: tuple[str, ...]) -> Iterable[str]:
     if not views and request is None:
-        from batchbus_aggregator.lml.markup import document
+        from batchbus.lml.markup import document
 
         return document(_sheets(files))
-    from batchbus_cli.lml.layout import requested_layout, usual_layout
-    from batchbus_cli.lml.views import full_lml
+    from batchbus.lml.layout import requested_layout, usual_layout
+    from batchbus.lml.views import full_lml
 
     layout = usual_layout() if request is None else requested_layout(request)
     if views:
@@ -73,8 +73,8 @@ def _document(views: bool, request: str | None, files: tuple[str, ...]) -> Itera
 
 def _failure(refused: Refused) -> Iterable[str]:
     """PTP's client reads only standard output."""
-    from batchbus_aggregator.lml.markup import document
-    from batchbus_aggregator.lml.sheets import Rows
+    from batchbus.lml.markup import document
+    from batchbus.lml.sheets import Rows
 
     rows = Rows()
     rows.add("system", "sys1", "error", {"errormsg": refused})
@@ -92,7 +92,7 @@ def _print(pieces: Iterable[str], as_json: bool) -> None:
 def _keep_folder(folder: str, files: tuple[str, ...], every: int | None, as_json: bool) -> None:
     from pathlib import Path
 
-    from batchbus_cli.lml.drop import FILES, READY, write_folder
+    from batchbus.lml.drop import FILES, READY, write_folder
 
     while True:
         began = time.monotonic()
@@ -112,14 +112,14 @@ def _sheets(files: tuple[str, ...], llview_types: Iterable[str] = ()) -> list[Sh
     for_llview = bool(llview_types)
     if not files:
         return _ours(for_llview)
-    from batchbus_cli.lml.merging import SCHEMA_TYPES, merge, read_clusters
+    from batchbus.lml.merging import SCHEMA_TYPES, merge, read_clusters
 
     clusters = read_clusters(files)
     return merge(_ours(for_llview), clusters, llview_types or SCHEMA_TYPES, move_all_jobs=for_llview)
 
 
 def _ours(accounts: bool, tries: int = _TRIES) -> list[Sheet]:
-    from batchbus_aggregator.lml.sheets import unpack
+    from batchbus.lml.sheets import unpack
 
     gate = Gate()
     pages = [gate.ask("lml", {"packed": True, "accounts": accounts})]

@@ -6,7 +6,7 @@ import itertools
 import sys
 import time
 
-from batchbus.columns import cut
+from batchbus.pbs.qstat_row import cut
 from batchbus.refusal import printable
 from batchbus_cli.gate import Gate, in_parts
 from batchbus_cli.pbs.attributes import flattened, json_texts, kilobytes, long_text

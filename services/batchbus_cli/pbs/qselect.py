@@ -6,9 +6,9 @@ import operator
 import re
 import time
 
-from batchbus.options import parse_start_time
+from batchbus.pbs.options import parse_start_time
 from batchbus.refusal import Refused, quoted
-from batchbus.values import parse_boolean, parse_duration, parse_float, parse_integer, parse_size
+from batchbus.units import parse_boolean, parse_duration, parse_float, parse_integer, parse_size
 from batchbus_cli.gate import Gate
 from batchbus_cli.pbs.command import Command, Usage
 

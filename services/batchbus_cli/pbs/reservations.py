@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import time
 
-from batchbus.options import fields_of, parse_start_time
+from batchbus.pbs.options import fields_of, parse_start_time
 from batchbus.refusal import Code, Refused, printable
-from batchbus.values import format_duration, parse_duration
+from batchbus.units import format_duration, parse_duration
 from batchbus_cli.gate import Gate, in_parts
 from batchbus_cli.pbs.attributes import exec_vnode, flattened
 from batchbus_cli.pbs.command import Command, Usage

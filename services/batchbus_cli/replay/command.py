@@ -8,7 +8,7 @@ from typing import Any, get_args
 import click
 from msgspec.structs import replace
 
-from batchbus.catalog import Catalog, Policy
+from batchbus.model.catalog import Catalog, Policy
 from batchbus.refusal import Code, Refused
 from batchbus_cli.output import json_option, report
 from batchbus_cli.site import check_file

@@ -7,21 +7,21 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchbus import events
-from batchbus.bundle import Bundle, Entry
-from batchbus.catalog import Catalog
 from batchbus.clock import Instant
 from batchbus.ids import WHOLE
-from batchbus.jobs import Origin, Outcome, Spec
 from batchbus.limits import LARGEST_NUMBER
-from batchbus.orders import Attempt, Report
+from batchbus.messages import events
+from batchbus.messages.job_batch import Bundle, Entry
+from batchbus.messages.node_protocol import Attempt, Report
+from batchbus.model.catalog import Catalog
+from batchbus.model.job import Origin, Outcome, Spec
 from batchbus.refusal import Refused
-from batchbus.state import State
+from batchbus.site.rules import Facts
+from batchbus.state.cluster import State
 from batchbus_cli.replay.trace import Arrival
 from batchbus_negotiator.core import Negotiator
 from batchbus_router.attributes import charged_project
 from batchbus_router.routing import Ask, Routing
-from batchbus_router.rules import Facts
 
 _NODE = "machine"
 _SUCCESS = Outcome("exit", 0)

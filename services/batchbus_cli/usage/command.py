@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import click
 
 from batchbus.refusal import Code, Refused, printable, quoted
-from batchbus.values import format_duration, parse_duration
+from batchbus.units import format_duration, parse_duration
 from batchbus_cli.gate import Gate
 from batchbus_cli.output import json_option, note, report, table
 from batchbus_cli.usage.daily_log import days_to_write, ended_in, print_log, write_days

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from batchbus.values import format_duration
+from batchbus.units import format_duration
 from batchbus_cli.pbs.attributes import exec_host, exec_vnode, kilobytes
 
 if TYPE_CHECKING:

@@ -1,1 +1,0 @@
-"""Where and when reservations go. The planner proposes with this, and the negotiator and dry runs use it too."""

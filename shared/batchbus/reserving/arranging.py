@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable
 
 from batchbus import limits
-from batchbus.reservations import Booking, Preference, Reservation, plan_track
+from batchbus.model.reservation import Booking, Preference, Reservation, plan_track
+from batchbus.placement.slot_search import Window
 from batchbus.reserving.plan import Plan
-from batchbus.searching import Window
 
 _MOST_SLOTS = 200
 _MOST_SLIDES = 200

@@ -7,15 +7,15 @@ from fractions import Fraction
 
 from msgspec.structs import replace
 
-from batchbus.calculator import share_of
-from batchbus.nodes import Node
-from batchbus.placement import place
-from batchbus.request import Request, Slot
-from batchbus.reservations import POOL, Booking, Reservation, Track, plan_track, user_track
-from batchbus.searching import Limit, Window, find, room_over
-from batchbus.state import State
-from batchbus.steps import Steps
-from batchbus.timelines import pool_size, pool_timeline
+from batchbus.feasibility.backfill import pool_size, pool_timeline
+from batchbus.model.node import Node
+from batchbus.model.normalise import share_of
+from batchbus.model.request import Request, Slot
+from batchbus.model.reservation import POOL, Booking, Reservation, Track, plan_track, user_track
+from batchbus.model.timeline import Steps
+from batchbus.placement.first_fit import place
+from batchbus.placement.slot_search import Limit, Window, find, room_over
+from batchbus.state.cluster import State
 
 
 def times(gang: Request, count: int) -> Request:

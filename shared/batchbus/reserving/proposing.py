@@ -4,17 +4,17 @@ import math
 
 from msgspec.structs import replace
 
-from batchbus.calculator import normalise_request
-from batchbus.events import Reserve
-from batchbus.jobs import NO_LIMIT, Origin
-from batchbus.placement import place, shortage, whole_room
-from batchbus.reasons import clock, shortage_in_words
-from batchbus.reservations import POOL, Booking, Definition, Denial, Preference, Reservation, Stage, Track
+from batchbus.feasibility.pending_reasons import clock, shortage_in_words
+from batchbus.messages.events import Reserve
+from batchbus.model.job import NO_LIMIT, Origin
+from batchbus.model.normalise import normalise_request
+from batchbus.model.reservation import POOL, Booking, Definition, Denial, Preference, Reservation, Stage, Track
+from batchbus.model.resources import format_value
+from batchbus.placement.first_fit import place, shortage, whole_room
 from batchbus.reserving.arranging import Arranger
 from batchbus.reserving.plan import Plan
-from batchbus.resources import format_value
-from batchbus.state import State
-from batchbus.values import format_duration
+from batchbus.state.cluster import State
+from batchbus.units import format_duration
 
 _AVERAGE_TRIES = 100
 _TRANSIT_SECONDS = 5

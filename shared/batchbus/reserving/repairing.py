@@ -7,15 +7,15 @@ from collections import Counter
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchbus.events import Rebooked
-from batchbus.placement import fits
-from batchbus.reasons import clock, first_few
-from batchbus.request import Slot
-from batchbus.reservations import POOL, Booking, Reservation, Track
+from batchbus.feasibility.pending_reasons import clock, first_few
+from batchbus.messages.events import Rebooked
+from batchbus.model.request import Slot
+from batchbus.model.reservation import POOL, Booking, Reservation, Track
+from batchbus.placement.first_fit import fits
+from batchbus.placement.slot_search import Window, room_over
 from batchbus.reserving.arranging import Arranger
 from batchbus.reserving.plan import Plan, divisible, times
-from batchbus.searching import Window, room_over
-from batchbus.state import State
+from batchbus.state.cluster import State
 
 Key = tuple[int, int]  # A reservation, and one of its occurrences. A lower one is senior.
 

@@ -1,1 +1,0 @@
-"""Which jobs start, and when. The negotiator runs this for real, and the aggregator runs it to look ahead."""

@@ -2,8 +2,8 @@
 
 from types import TracebackType
 
-from batchbus.formats import BrokenStore
-from batchbus.jobs import Job
+from batchbus.messages.formats import BrokenStore
+from batchbus.model.job import Job
 
 
 class Blamed(Exception):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from batchbus.ids import WHOLE
-from batchbus.jobs import Job
+from batchbus.model.job import Job
 from batchbus_aggregator.archive import WHOLE_JOBS
 from batchbus_aggregator.web.panels.reading import Data, Reading
 from batchbus_aggregator.web.query import PAGE_ROWS

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from functools import lru_cache
 
-from batchbus.jobs import Job, JobKey
-from batchbus.nodes import Node
+from batchbus.model.job import Job, JobKey
+from batchbus.model.node import Node
 from batchbus.refusal import Code, Refused, quoted
 from batchbus_aggregator.views import cpus_by_node, node_view
 from batchbus_aggregator.web.panels.reading import Data, Reading

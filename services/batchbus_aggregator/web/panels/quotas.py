@@ -1,8 +1,8 @@
 """What each user runs and waits for, against the quotas that they come under."""
 
-from batchbus.jobs import Job
-from batchbus.quotas import Account
-from batchbus.resources import format_value
+from batchbus.model.job import Job
+from batchbus.model.resources import format_value
+from batchbus.state.quota_usage import Account
 from batchbus_aggregator.web.panels.reading import Data, Reading
 
 _MOST_SHARED = 200

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from batchbus.ids import WHOLE
-from batchbus.jobs import Job, JobKey
+from batchbus.model.job import Job, JobKey
 from batchbus_aggregator.explaining import Explainer
 from batchbus_aggregator.picture import Picture
 from batchbus_aggregator.views import ending

@@ -1,7 +1,7 @@
 """Running jobs, the largest first, and reservations, with their times."""
 
-from batchbus.jobs import Job
-from batchbus.reservations import Reservation
+from batchbus.model.job import Job
+from batchbus.model.reservation import Reservation
 from batchbus_aggregator.web.panels.reading import Data, Reading
 
 _MOST_RESERVATIONS = 50

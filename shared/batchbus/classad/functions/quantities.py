@@ -7,7 +7,7 @@ from batchbus.classad.operators import mismatch
 from batchbus.classad.syntax import ExpressionError
 from batchbus.classad.values import ERROR, Value
 from batchbus.refusal import Refused
-from batchbus.values import parse_duration, parse_size
+from batchbus.units import parse_duration, parse_size
 
 _READERS = {"bytes": parse_size, "seconds": parse_duration}
 _EXAMPLES = {"bytes": 'bytes("16gb")', "seconds": 'seconds("01:30:00")'}

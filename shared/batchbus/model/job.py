@@ -1,0 +1,263 @@
+"""A job: what was submitted, and what has become of it."""
+
+import os
+import re
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from batchbus import limits
+from batchbus.ids import WHOLE, format_id
+from batchbus.model.index_set import Indices
+from batchbus.model.request import Request, Slot
+
+DependencyKind = Literal["after", "afterok", "afternotok", "afterany"]
+Cause = Literal[
+    "exit", "signal", "walltime", "cput", "memory", "deleted", "dependency", "not_started", "lost", "members",
+    # Only a keeper says these. The negotiator makes them another cause, or queues the job again.
+    "stopped", "turned_away",
+]  # fmt: skip
+HoldCause = Literal["fault", "restore"]
+# The bounds on what a node reports keep a faulty one from breaking those who read it.
+Count = Annotated[int, Meta(ge=0, le=limits.LARGEST_NUMBER)]
+Seconds = Annotated[float, Meta(ge=0, le=1e15)]
+Remark = Annotated[str, Meta(max_length=limits.TEXT_BYTES)]
+JobKey = tuple[int, int]  # The job's number, and its index or WHOLE.
+INDEX_MARK = "^array_index^"
+# A job with no walltime is planned for as if it had this one.
+NO_LIMIT = 1e12
+# PBS's exit statuses for jobs that did not end by themselves.
+DELETED_STATUS, NOT_STARTED_STATUS, LOST_STATUS = 271, -1, -4
+LIMIT_STATUSES: dict[Cause, int] = {"memory": -27, "cput": -28, "walltime": -29}
+
+
+class Origin(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Who sent a request, when and from where. `key` and `digest` tell a retry from a new request."""
+
+    user: str
+    key: str
+    time: float
+    manager: bool = False
+    host: str = ""
+    workdir: str = ""
+    digest: bytes = b""
+    # The host as a gate vouches for it, or empty. `host` is the client's own word, and all that format 1 has.
+    submit_host: str | None = None
+
+    @property
+    def vouched_host(self) -> str:
+        return self.host if self.submit_host is None else self.submit_host
+
+    @property
+    def request(self) -> tuple[str, str]:
+        """The same for a request and its retries."""
+        return self.user, self.key
+
+
+class Dependency(Struct, frozen=True, array_like=True, gc=False):
+    kind: DependencyKind
+    job: int
+
+
+class ArraySpec(Struct, frozen=True, omit_defaults=True):
+    ranges: list[tuple[int, int, int]]
+    max_running: int = 0
+    index_suffix: bool = False  # As in Torque, each member's output files end in a dash and its index.
+
+    def indices(self) -> Indices:
+        return Indices.union(range(*part) for part in self.ranges)
+
+
+class Spec(Struct, frozen=True, omit_defaults=True, gc=False):
+    """All that was asked for besides resources, the script and the environment."""
+
+    name: str
+    command: tuple[str, ...] = ()
+    stdout: str = ""
+    stderr: str = ""
+    join: str = "n"
+    keep: str = "n"
+    remove: str = ""
+    shell: str = ""
+    directory: str = ""
+    umask: int = 0o077
+    group: str = ""
+    account: str = ""
+    project: str = ""
+    priority: int = 0
+    rerunnable: bool = True
+    exclusive: bool = False
+    requirements: str = ""
+    hold: bool = False
+    start_after: int = 0
+    array: ArraySpec | None = None
+    depend: tuple[Dependency, ...] = ()
+    # Shown by qstat under these names, and otherwise without effect.
+    remarks: dict[str, str] | None = None
+
+
+class Blob(Struct, frozen=True, weakref=True):
+    """A script, or an environment as JSON. Jobs with equal ones share the object."""
+
+    data: bytes
+
+
+class Stop(Struct, frozen=True, omit_defaults=True):
+    by: str
+    rerun: bool = False
+
+
+class SystemHold(Struct, frozen=True, omit_defaults=True):
+    """Why batchbus itself has held a job."""
+
+    cause: HoldCause
+    detail: str = ""
+
+
+class Run(Struct, gc=False):
+    """One attempt. Its keeper must hear of every new `version`."""
+
+    slots: list[Slot]
+    started: float
+    walltime: int | None  # What it was given, which is less than it asked for if it shrank to fit.
+    usage: dict[str, int]  # What quotas and fair share charge it.
+    version: int = 0
+    stop: Stop | None = None
+    signals: tuple[int, ...] = ()
+
+    @property
+    def end(self) -> float:
+        return self.started + (NO_LIMIT if self.walltime is None else self.walltime)
+
+
+class BackfillHold(Struct, frozen=True):
+    """Room that is kept for the next job in order, which starts by `start` if nothing else changes."""
+
+    job: int
+    start: float
+    slots: list[Slot]
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True, gc=False):
+    cause: Cause
+    exit_status: Annotated[int, Meta(ge=-1000, le=1000)] | None = None
+    detail: Remark = ""
+    walltime: Seconds = 0.0
+    cput: Seconds = 0.0
+    mem: Count = 0
+    fault: Remark = ""  # Why its node must go offline.
+
+    @property
+    def succeeded(self) -> bool:
+        return self.exit_status == 0
+
+
+class Members(Struct):
+    """An array's members. One has a record only once it starts."""
+
+    every: Indices
+    waiting: Indices
+    running: "dict[int, Job]" = {}
+    requeued: dict[int, tuple[int, bool, int]] = {}  # The `attempts`, `rerun` and `mishaps` of members that wait again.
+    began: float = 0.0
+    failed: int = 0
+    dropped: Outcome | None = None  # Why members ended without a start.
+    dropped_count: int = 0
+    given_up: bool = False  # On as a whole.
+
+
+class Job(Struct, eq=False, gc=False):
+    id: int
+    origin: Origin
+    spec: Spec
+    request: Request
+    script: Blob | None
+    environment: Blob
+    modified: float
+    index: int = WHOLE
+    holds: str = ""
+    revision: int = 0
+    attempts: int = 0
+    rerun: bool = False  # An earlier attempt got as far as a process.
+    mishaps: int = 0  # Attempts that a node lost or turned away.
+    unmet: set[Dependency] | None = None
+    impossible: Dependency | None = None
+    members: Members | None = None
+    run: Run | None = None
+    outcome: Outcome | None = None
+    freed: float = 0.0  # When a hold or a dependency last let go of it.
+    system_hold: SystemHold | None = None
+
+    @property
+    def key(self) -> JobKey:
+        return self.id, self.index
+
+    @property
+    def waits(self) -> bool:
+        """Of an array, whether any member does."""
+        return self.outcome is None and (bool(self.members.waiting) if self.members else self.run is None)
+
+    def name_on(self, server: str) -> str:
+        return format_id(self.id, server, self.index, self.members is not None)
+
+    def member(self, index: int) -> "Job":
+        """A new record for one of this array's members."""
+        assert self.members
+        job = Job(self.id, self.origin, self.spec, self.request, self.script, self.environment, self.modified, index)
+        job.freed = self.freed
+        if index in self.members.requeued:
+            job.attempts, job.rerun, job.mishaps = self.members.requeued[index]
+        return job
+
+    def copy(self) -> "Job":
+        """With nothing shared that the fold changes in place."""
+        twin = replace(self, run=self.run and replace(self.run), unmet=self.unmet and set(self.unmet))
+        if members := self.members:
+            running = {index: member.copy() for index, member in members.running.items()}
+            waiting, requeued = members.waiting.copy(), dict(members.requeued)
+            twin.members = replace(members, waiting=waiting, running=running, requeued=requeued)
+        return twin
+
+    def letter(self, now: float) -> str:
+        """PBS's job_state."""
+        if self.outcome:
+            return "F"
+        if self.run:
+            return "E" if self.run.stop else "R"
+        if self.members and self.members.began and (self.members.running or not self.holds):
+            return "B"
+        if self.holds or self.unmet:
+            return "H"
+        return "W" if self.spec.start_after > now else "Q"
+
+
+def output_path(spec: Spec, workdir: str, job_id: str, letter: Literal["o", "e"]) -> str:
+    """Where PBS would put a job's stdout or stderr. A relative result starts from the owner's home."""
+    path = spec.stdout if letter == "o" else spec.stderr
+    if path == os.devnull:
+        return path
+    number, _, index = job_id.partition(".")[0].removesuffix("]").partition("[")
+    index = index or (INDEX_MARK if spec.array else "")
+    suffix = f"-{index}" if spec.array and spec.array.index_suffix else ""
+    if not path:
+        folder = "" if letter in spec.keep and "d" not in spec.keep else spec.directory or workdir
+        return os.path.join(folder, f"{spec.name}.{letter}{number}" + (suffix or (f".{index}" if index else "")))
+    if path.endswith("/"):
+        path += f"{job_id}.{'OU' if letter == 'o' else 'ER'}"
+    elif not path.startswith("/dev/"):
+        path += suffix
+    if "$" in path:
+        known = {"JOBID": job_id, "JOBNAME": spec.name, "ARRAYID": index, "ARRAY_INDEX": index, "O_WORKDIR": workdir}
+        names = "|".join(known)
+        path = re.sub(rf"\$PBS_({names})|\$\{{PBS_({names})\}}", lambda match: known[match[1] or match[2]], path)
+    return os.path.join(spec.directory or workdir, path.replace(INDEX_MARK, index) if index else path)
+
+
+def members_share_output(spec: Spec) -> str | None:
+    """A path that every member of an array would overwrite, if there is one."""
+    for letter in ("o", "e") if spec.array else ():
+        first, second = (output_path(spec, "", f"1[{index}]", letter) for index in (1, 2))
+        if first == second and not first.startswith("/dev/") and spec.join[1:] != letter:
+            return first
+    return None

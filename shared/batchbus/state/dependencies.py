@@ -1,0 +1,95 @@
+"""The part of the state that is about dependencies: how each job ended, and who waits on those that have not."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+
+from batchbus.model.job import Dependency, DependencyKind, Job
+
+
+class Fate(IntEnum):
+    """All that is remembered of a job where history is not kept."""
+
+    LIVE = 0
+    SUCCEEDED = 1
+    FAILED = 2
+    NEVER_RAN = 3
+    SKIPPED = 4  # No job has this number.
+
+
+_MET_BY: dict[DependencyKind, tuple[Fate, ...]] = {
+    "after": (Fate.SUCCEEDED, Fate.FAILED),
+    "afterok": (Fate.SUCCEEDED,),
+    "afternotok": (Fate.FAILED, Fate.NEVER_RAN),
+    "afterany": (Fate.SUCCEEDED, Fate.FAILED, Fate.NEVER_RAN),
+}
+
+
+class Dependencies:
+    """`jobs` is the state's own table of live jobs."""
+
+    def __init__(self, jobs: dict[int, Job]) -> None:
+        self.fates = bytearray([Fate.NEVER_RAN])  # By job number. There is no job 0.
+        self._jobs = jobs
+        self.dependents: dict[int, set[Job]] = {}
+
+    def copy_for(self, jobs: dict[int, Job]) -> "Dependencies":
+        twin = Dependencies(jobs)
+        twin.fates = self.fates.copy()
+        for number, dependents in self.dependents.items():
+            twin.dependents[number] = {jobs[job.id] for job in dependents if job.id in jobs}
+        return twin
+
+    def add_jobs(self, first: int, count: int) -> None:
+        self.fates += bytes([Fate.SKIPPED]) * (first - len(self.fates)) + bytes(count)
+
+    def skipped(self, number: int) -> bool:
+        return number < len(self.fates) and self.fates[number] == Fate.SKIPPED
+
+    def can_meet(self, dependency: Dependency) -> bool:
+        live = dependency.job >= len(self.fates) or dependency.job in self._jobs
+        return live or self.fates[dependency.job] in _MET_BY[dependency.kind]
+
+    def link(self, job: Job) -> None:
+        job.unmet = set(job.spec.depend) or None
+        for dependency in job.spec.depend:
+            self._review(job, dependency)
+        self.await_unmet(job)
+
+    def await_unmet(self, job: Job) -> None:
+        for dependency in job.unmet or ():
+            if dependency.job in self._jobs:
+                self.dependents.setdefault(dependency.job, set()).add(job)
+
+    def unlink(self, job: Job) -> None:
+        for dependency in job.spec.depend:
+            self.dependents.get(dependency.job, set()).discard(job)
+        job.unmet = job.impossible = None
+
+    def ended(self, job: Job, succeeded: bool) -> None:
+        self.fates[job.id] = Fate.SUCCEEDED if succeeded else Fate.FAILED if _began(job) else Fate.NEVER_RAN
+        if job.spec.depend:
+            self.unlink(job)
+
+    def affected_by(self, number: int) -> Iterator[Job]:
+        """The jobs with a dependency that is now met, or never can be, as that job has started or ended."""
+        dependents = self.dependents[number] if number in self._jobs else self.dependents.pop(number)
+        dependencies = [Dependency(kind, number) for kind in _MET_BY]
+        for job in sorted(dependents, key=lambda job: job.id):
+            if sum(self._review(job, dependency) for dependency in dependencies):
+                yield job
+
+    def _review(self, job: Job, dependency: Dependency) -> bool:
+        if not job.unmet or dependency not in job.unmet:
+            return False
+        other = self._jobs.get(dependency.job)
+        if other and not (dependency.kind == "after" and _began(other)):
+            return False
+        if self.can_meet(dependency):
+            job.unmet.remove(dependency)
+        else:
+            job.impossible = dependency
+        return True
+
+
+def _began(job: Job) -> bool:
+    return bool(job.members.began) if job.members else job.attempts > 0
