@@ -13,10 +13,10 @@ from batchbus.faults import reraise
 from batchbus.ids import parse_id
 from batchbus.lml.markup import document
 from batchbus.messages import events
-from batchbus.messages.node_protocol import Holding, Orders, Report
-from batchbus.model.index_set import Indices
+from batchbus.messages.node_protocol import AttemptStatus, Orders, Report
+from batchbus.model.index_set import IndexSet
 from batchbus.model.job import Origin, Outcome
-from batchbus.model.timeline import Steps
+from batchbus.model.timeline import Timeline
 from batchbus.pbs.options import fields_of, parse_options
 from batchbus.site.compiler import compile_site
 from batchbus.state.cluster import State
@@ -29,12 +29,12 @@ from batchbus_aggregator.explaining import explain
 from batchbus_aggregator.lml.jobs import JobRows
 from batchbus_aggregator.lml.raw import snapshot
 from batchbus_aggregator.pages import job_page, reservation_page
-from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.read_model import ReadModel
 from batchbus_aggregator.views import JobViews
 from batchbus_negotiator.core import Negotiator, Spoiled
 from batchbus_negotiator.dispatch import attempt_of, first_node
-from batchbus_planner.normalising import plan_command
-from batchbus_planner.watchman import Watchman
+from batchbus_planner.planning import plan_command
+from batchbus_planner.repair_monitor import RepairMonitor
 from batchbus_router.admission import Admission
 from batchbus_router.alteration import admit_change
 from batchbus_router.reserving import admit_reservation, answer
@@ -52,13 +52,13 @@ class Pipeline:
         self.stepped = 0.0  # By how much the clock has jumped, in all.
         self.faults = []
         self._on_fault = (lambda part, cost, error: self.faults.append((part, cost))) if contain else reraise
-        self.picture = Picture(archive or Archive(), self.now, on_fault=self._on_fault)
-        self.picture.services = {"planner": True, "negotiator": True}
-        self.state = self.picture.state
+        self.model = ReadModel(archive or Archive(), self.now, on_fault=self._on_fault)
+        self.model.services = {"planner": True, "negotiator": True}
+        self.state = self.model.state
         self.log = []
         self.orders = []
         self.nodes = {}
-        self._watchman = Watchman(self.state, self._on_fault)
+        self._repair_monitor = RepairMonitor(self.state, self._on_fault)
         self._keys = itertools.count()
         self.negotiator = Negotiator(State(), self.instant, 0, self._on_fault)
         self.apply(site)
@@ -76,7 +76,7 @@ class Pipeline:
         while self.negotiator.busy:
             made += (more := self._decide())
             self.orders += self._store(more)
-        self.picture.now = self.now
+        self.model.now = self.now
         check_invariants(self.state)
         self.made = made
         for event in made:
@@ -95,17 +95,17 @@ class Pipeline:
 
     def _store(self, made):
         stored = _stored(made, events.Decision)
-        self.picture.apply(stored, self.now, self.picture.position + 1)
-        self.picture.archive.flush()
+        self.model.apply(stored, self.now, self.model.position + 1)
+        self.model.archive.flush()
         self.log += [(self.now, event) for event in stored]
-        self.negotiator.position = self.picture.position
-        sent = self.negotiator.dispatch.take(self.picture.position)
+        self.negotiator.position = self.model.position
+        sent = self.negotiator.dispatch.take(self.model.position)
         return [(node, msgspec.msgpack.decode(data, type=Orders)) for node, data in sent]
 
     def fail_over(self):
         restored = self._stored_state()
         assert _contents(restored) == _contents(self.state) == _contents(self.state.fork())
-        self.negotiator = Negotiator(restored, self.instant, self.picture.position, self._on_fault)
+        self.negotiator = Negotiator(restored, self.instant, self.model.position, self._on_fault)
         self.round()
 
     def origin(self, user):
@@ -119,7 +119,7 @@ class Pipeline:
         name, declared = _declared(text)
         if holding is None:
             here = [job for job in self.state.running.values() if first_node(job) == name]
-            holding = [Holding(attempt_of(job), job.run.version) for job in here]
+            holding = [AttemptStatus(attempt_of(job), job.run.version) for job in here]
         return Report(incarnation, holding=holding, declared=declared, sent=self.instant.monotonic)
 
     def join(self, text, incarnation="journal boot", holding=None):
@@ -147,7 +147,7 @@ class Pipeline:
         self.round(check_silence=True)
 
     def watch(self):
-        if repair := self._watchman.check(self.now):
+        if repair := self._repair_monitor.check(self.now):
             self.round([repair])
 
     def reservation_command(self, *stages, user="root", **fields):
@@ -167,7 +167,7 @@ class Pipeline:
         )
 
     def reservation(self, name):
-        page = reservation_page(self.picture, api.ReservationQuery(ids=[name]))
+        page = reservation_page(self.model, api.ReservationQuery(ids=[name]))
         return msgspec.json.decode(msgspec.json.encode(page), type=api.ReservationPage).reservations[0]
 
     def admission(self, jobs, origin, environment=None):
@@ -203,19 +203,19 @@ class Pipeline:
         self.round(reports=[(node, Report(self.nodes[node][1], result)) for node, result in results])
 
     def page(self, user="alice", **query):
-        page = job_page(self.picture, api.JobQuery(**query), JobViews(self.picture, user))
+        page = job_page(self.model, api.JobQuery(**query), JobViews(self.model, user))
         return msgspec.json.decode(msgspec.json.encode(page), type=api.JobPage)
 
     def job(self, job_id):
         return self.page(ids=[str(job_id)], finished=True, full=True).jobs[0]
 
     def explain(self, job_id):
-        explanation, steps = explain(self.picture, str(job_id))
+        explanation, steps = explain(self.model, str(job_id))
         deque(steps, 0)
         return explanation
 
     def lml(self):
-        return "".join(document(snapshot(self.picture, JobRows()).sheets()))
+        return "".join(document(snapshot(self.model, JobRows()).sheets()))
 
     def totals(self, number):
         return self.job(number).detail.resources
@@ -238,18 +238,18 @@ def _contents(value):
         return sorted(map(repr, map(_contents, value)))
     if isinstance(value, list | tuple):
         return list(map(_contents, value))
-    if isinstance(value, Indices):
+    if isinstance(value, IndexSet):
         return list(value) if len(value) < 10_000 else len(value)
     if isinstance(value, Quotas):
         value = {key: account.used for key, account in value._accounts.items()}
-    elif isinstance(value, msgspec.Struct | Steps):
+    elif isinstance(value, msgspec.Struct | Timeline):
         value = {name: getattr(value, name) for name in getattr(value, "__struct_fields__", None) or value.__slots__}
     elif hasattr(value, "__dict__") and not isinstance(value, dict):
         value = vars(value)
     if not isinstance(value, dict):
         return value
     skipped = ("timeline", "on_change", "_folds", "_blobs", "_requests", "_usable", "_usable_capacity", "dependents")
-    skipped += ("shortlists",)
+    skipped += ("node_index",)
     return {repr(_contents(k)): kept for k, v in value.items() if k not in skipped and (kept := _contents(v))}
 
 

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from batchbus.refusal import Refused
-from batchbus_cli.backup.copying import check_backup
+from batchbus_admin.backup.copying import check_backup
 
 if __name__ == "__main__":
     try:

@@ -4,9 +4,9 @@ import os
 import pwd
 from pathlib import Path
 
-from batchbus_cli.access.home import CORE, Home, as_text
-from batchbus_cli.access.servers import Layout
-from batchbus_cli.private_files import write_private
+from batchbus_admin.access.home import CORE, Home, as_text
+from batchbus_admin.access.servers import Layout
+from batchbus_admin.private_files import write_private
 
 _VOLUMES = Path("/volumes")
 # The monitoring port has no password, so only the server's own container may reach it.

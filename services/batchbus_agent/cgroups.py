@@ -23,9 +23,9 @@ class Cgroups:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def create(self, mark: int, cpus: int, memory: int) -> int:
+    def create(self, tracking_id: int, cpus: int, memory: int) -> int:
         """Gives a descriptor. A process joins the group by writing 0 to it."""
-        folder = self._folder(mark)
+        folder = self._folder(tracking_id)
         folder.mkdir(0o755)
         (folder / "cpu.max").write_text(f"{max(cpus, 1) * _PERIOD} {_PERIOD}")
         if memory:
@@ -36,38 +36,38 @@ class Cgroups:
                     (folder / name).write_text(value)
         return os.open(folder / "cgroup.procs", os.O_WRONLY)
 
-    def mark_of(self, pid: int) -> int | None:
+    def tracking_id_of(self, pid: int) -> int | None:
         with open(f"/proc/{pid}/cgroup") as file:
             path = next(line for line in file if line.startswith("0::"))
         number = path.partition(f"/{_JOB}")[2].partition("/")[0].strip()
         return int(number) if number.isdecimal() else None
 
-    def kill(self, mark: int) -> None:
+    def kill(self, tracking_id: int) -> None:
         """All at once, which no fork can outrun. It needs Linux 5.14."""
         with suppress(OSError):
-            (self._folder(mark) / "cgroup.kill").write_text("1")
+            (self._folder(tracking_id) / "cgroup.kill").write_text("1")
 
-    def cput(self, mark: int) -> float:
-        return self._counts(mark, "cpu.stat").get("usage_usec", 0) / 1e6
+    def cput(self, tracking_id: int) -> float:
+        return self._counts(tracking_id, "cpu.stat").get("usage_usec", 0) / 1e6
 
-    def ran_out_of_memory(self, mark: int) -> bool:
+    def ran_out_of_memory(self, tracking_id: int) -> bool:
         """At its own limit, and not because the machine did."""
-        events = self._counts(mark, "memory.events")
+        events = self._counts(tracking_id, "memory.events")
         return bool(events.get("oom") and events.get("oom_kill"))
 
-    def remove(self, mark: int) -> bool:
+    def remove(self, tracking_id: int) -> bool:
         """False while a process in it is still dying."""
-        for folder, _, _ in os.walk(self._folder(mark), topdown=False):
+        for folder, _, _ in os.walk(self._folder(tracking_id), topdown=False):
             with suppress(OSError):
                 os.rmdir(folder)
-        return not self._folder(mark).exists()
+        return not self._folder(tracking_id).exists()
 
-    def _folder(self, mark: int) -> Path:
-        return self._root / f"{_JOB}{mark}"
+    def _folder(self, tracking_id: int) -> Path:
+        return self._root / f"{_JOB}{tracking_id}"
 
-    def _counts(self, mark: int, name: str) -> dict[str, int]:
+    def _counts(self, tracking_id: int, name: str) -> dict[str, int]:
         with suppress(OSError):
-            lines = (self._folder(mark) / name).read_text().splitlines()
+            lines = (self._folder(tracking_id) / name).read_text().splitlines()
             return {key: int(count) for key, count in map(str.split, lines)}
         return {}
 

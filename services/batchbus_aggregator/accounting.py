@@ -8,7 +8,7 @@ from batchbus import api
 from batchbus.model.job import Job
 from batchbus_aggregator.archive import ENDED_SINCE, cursor_of, serial_of
 from batchbus_aggregator.daily_totals import Payer, TotalsImage
-from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.read_model import ReadModel
 
 _GIB = 1 << 30
 # A run counts as a job only if it began at or after :began.
@@ -22,35 +22,35 @@ GROUP BY user, project, queue
 Sums = tuple[Any, ...]  # As the rows of that query.
 
 
-async def usage(picture: Picture, query: api.UsageQuery) -> api.Usage:
+async def usage(model: ReadModel, query: api.UsageQuery) -> api.Usage:
     """A run counts for its part of the period, with all that it held."""
-    now, kept_since, totals = picture.now, picture.kept_since, picture.totals
-    since, until = _period_known(picture, query.since or kept_since, min(query.until or now, now))
+    now, kept_since, totals = model.now, model.kept_since, model.totals
+    since, until = _period_known(model, query.since or kept_since, min(query.until or now, now))
     if since >= until:
-        return api.Usage(picture.state.catalog.name, since, until, kept_since, [])
+        return api.Usage(model.state.catalog.name, since, until, kept_since, [])
     # The whole days. Today so far is one, as nothing ends after now.
     first: float = max(totals.edge_after(since), totals.since)
     last: float = totals.edge_after(until) if until == now else totals.edge_before(until)
     if first >= last:
         first = last = until
     # Read together, as a job may end while history is summed.
-    running = [_running(picture, job, since, until) for job in picture.state.running.values()]
-    image, end = totals.image(), serial_of(picture.position + 1)
+    running = [_running(model, job, since, until) for job in model.state.running.values()]
+    image, end = totals.image(), serial_of(model.position + 1)
     sums = [*filter(None, running), *await asyncio.to_thread(_whole_days, image, first, last, first == since)]
     for start, stop, began in ((since, first, 0), (last, until, last)):
         if start < stop:
-            sums += await picture.archive.slow_query(_SUMS, {"since": start, "until": stop, "began": began, "end": end})
-    return api.Usage(picture.state.catalog.name, since, until, kept_since, _rows(sums, query))
+            sums += await model.archive.slow_query(_SUMS, {"since": start, "until": stop, "began": began, "end": end})
+    return api.Usage(model.state.catalog.name, since, until, kept_since, _rows(sums, query))
 
 
-def _period_known(picture: Picture, since: float, until: float) -> tuple[float, float]:
+def _period_known(model: ReadModel, since: float, until: float) -> tuple[float, float]:
     """The nearest period that can be totalled in full. Where single jobs have expired, that ends at a midnight."""
-    kept_since, totals = picture.kept_since, picture.totals
+    kept_since, totals = model.kept_since, model.totals
     since = max(since, min(kept_since, totals.since))
     if since < kept_since and since < until:
         since = min(totals.nearest_edge(since), totals.edge_before(until - 1))
-        if until < picture.now and totals.edge_before(until) < kept_since:
-            until = min(max(totals.nearest_edge(until), totals.edge_after(since + 1)), picture.now)
+        if until < model.now and totals.edge_before(until) < kept_since:
+            until = min(max(totals.nearest_edge(until), totals.edge_after(since + 1)), model.now)
     return since, until
 
 
@@ -93,19 +93,19 @@ def _hours(seconds: float) -> float:
     return round(seconds / 3600, 6)
 
 
-def _running(picture: Picture, job: Job, since: float, until: float) -> Sums | None:
+def _running(model: ReadModel, job: Job, since: float, until: float) -> Sums | None:
     assert job.run
-    started, held = job.run.started, picture.held_by_node(job)
+    started, held = job.run.started, model.held_by_node(job)
     if (seconds := until - max(started, since)) <= 0:
         return None
     amounts = (job.run.usage.get(name, 0) * seconds for name in ("ncpus", "ngpus", "mem"))
-    cput = held.cput * seconds / (picture.now - started) if held else 0
+    cput = held.cput * seconds / (model.now - started) if held else 0
     return job.origin.user, job.spec.project, job.request.queue, 1, 0, *amounts, cput, started - job.origin.time
 
 
-def ended_in(picture: Picture, query: api.HistoryQuery) -> Iterator[tuple[api.Cursor, Job]]:
+def ended_in(model: ReadModel, query: api.HistoryQuery) -> Iterator[tuple[api.Cursor, Job]]:
     """Every job and cut-off run that was submitted before the period's end, and ended after its start."""
-    values = {"since": query.since, "until": query.until or picture.now}
-    after = serial_of(*query.after) if query.after else (picture.archive.first_since(query.since) or 1 << 62) - 1
-    for record in picture.archive.records("ended >= :since AND submitted < :until", values, after=after):
+    values = {"since": query.since, "until": query.until or model.now}
+    after = serial_of(*query.after) if query.after else (model.archive.first_since(query.since) or 1 << 62) - 1
+    for record in model.archive.records("ended >= :since AND submitted < :until", values, after=after):
         yield cursor_of(record.serial), record.job

@@ -12,10 +12,10 @@ from batchbus.messages import events
 from batchbus.model.job import DELETED_STATUS, NO_LIMIT, Job, JobKey, Outcome
 from batchbus.refusal import Code, Refused
 from batchbus.scheduling.scheduler import Scheduler
-from batchbus.scheduling.transaction import Decisions
+from batchbus.scheduling.transaction import Transaction
 from batchbus.state.cluster import State
-from batchbus_aggregator.happenings import start_of
-from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.job_history import start_of
+from batchbus_aggregator.read_model import ReadModel
 from batchbus_aggregator.views import JobViews, ending
 
 _STARTS_PER_STEP = 500
@@ -27,11 +27,11 @@ _NO_ESTIMATE = "Its start cannot be estimated: "
 class LookAhead:
     """The scheduler at work on a copy of the state. What it says is true wherever its steps are left off."""
 
-    def __init__(self, picture: Picture) -> None:
+    def __init__(self, model: ReadModel) -> None:
         self.starts: dict[JobKey, float] = {}  # An array's is that of its next member.
-        self.reached = picture.now
-        self._state = picture.state.fork()
-        self._last_id, self._copied = picture.state.last_id, picture.state.time
+        self.reached = model.now
+        self._state = model.state.fork()
+        self._last_id, self._copied = model.state.last_id, model.state.time
         self._over = False
 
     def knows(self, job: Job) -> bool:
@@ -56,9 +56,9 @@ class LookAhead:
 
     def steps(self) -> Iterator[None]:
         state = self._state
-        decisions = Decisions(state)
-        scheduler = Scheduler(decisions)
-        now = decisions.now = self.reached
+        transaction = Transaction(state)
+        scheduler = Scheduler(transaction)
+        now = transaction.now = self.reached
         ends: list[tuple[float, JobKey, int]] = []
 
         def note_ends(running: list[Job]) -> None:
@@ -67,13 +67,13 @@ class LookAhead:
                 heapq.heappush(ends, (now if job.run.stop else job.run.end, job.key, job.attempts))
 
         # A new scheduler looks at every job, which is too much for one step.
-        unseen = [*decisions.changed, *(job for job in state.running.values() if job.index != WHOLE)]
+        unseen = [*transaction.changed, *(job for job in state.running.values() if job.index != WHOLE)]
         for first in range(0, len(unseen), _REVIEWS_PER_STEP):
-            decisions.changed = dict.fromkeys(unseen[first : first + _REVIEWS_PER_STEP])
+            transaction.changed = dict.fromkeys(unseen[first : first + _REVIEWS_PER_STEP])
             note_ends(scheduler.settle())
             yield
         while True:
-            decisions.events.clear()
+            transaction.events.clear()
             note_ends(scheduler.settle())
             note_ends(started := scheduler.start_jobs(_STARTS_PER_STEP))
             for job in started:
@@ -82,7 +82,7 @@ class LookAhead:
             yield
             if scheduler.busy:
                 continue
-            now = decisions.now = max(now, min(ends[0][0] if ends else math.inf, scheduler.next_time()))
+            now = transaction.now = max(now, min(ends[0][0] if ends else math.inf, scheduler.next_time()))
             if now >= NO_LIMIT:
                 self._over = True
                 yield
@@ -93,15 +93,15 @@ class LookAhead:
                 if (due := state.running.get(key)) and due.run and due.attempts == attempt:
                     again = due.run.stop and due.run.stop.rerun
                     outcome = Outcome("exit", DELETED_STATUS if due.run.stop else 0)
-                    decisions.make(events.Requeued(*key) if again else events.Ended(due.id, outcome, due.index))
+                    transaction.make(events.Requeued(*key) if again else events.Ended(due.id, outcome, due.index))
 
 
 class Explainer:
     """For one read. Jobs that ask for the same thing share one look at the nodes."""
 
-    def __init__(self, picture: Picture) -> None:
-        self.views = JobViews(picture)
-        self._picture = picture
+    def __init__(self, model: ReadModel) -> None:
+        self.views = JobViews(model)
+        self._model = model
         self._never: dict[tuple[str, str, int], bool] = {}
 
     def needs_estimate(self, job: Job) -> bool:
@@ -110,31 +110,31 @@ class Explainer:
             return False
         key = job.origin.user, job.spec.project, id(job.request)
         if key not in self._never:
-            self._never[key] = bool(never_runs(self._picture.state, job))
+            self._never[key] = bool(never_runs(self._model.state, job))
         return not self._never[key]
 
     def explanation(self, job: Job, full: bool = False) -> Explanation:
         """All but what takes a look ahead."""
-        explanation = Explanation(self.views.view(job, full), _history(self._picture, job))
+        explanation = Explanation(self.views.view(job, full), _history(self._model, job))
         if job.waits and not self.needs_estimate(job):
             explanation.estimate = _NO_ESTIMATE + "it will not start until that changes."
         return explanation
 
 
-def explain(picture: Picture, job_id: str) -> tuple[Explanation, Iterator[None]]:
+def explain(model: ReadModel, job_id: str) -> tuple[Explanation, Iterator[None]]:
     """Each step of the iterator improves the explanation's estimate, which is true wherever it is left off."""
-    job, explainer = one_job(picture, job_id), Explainer(picture)
+    job, explainer = one_job(model, job_id), Explainer(model)
     explanation = explainer.explanation(job)
-    return explanation, _improve(LookAhead(picture), job, explanation) if explainer.needs_estimate(job) else iter(())
+    return explanation, _improve(LookAhead(model), job, explanation) if explainer.needs_estimate(job) else iter(())
 
 
-def one_job(picture: Picture, job_id: str) -> Job:
-    job, indices = picture.named(job_id)
+def one_job(model: ReadModel, job_id: str) -> Job:
+    job, indices = model.named(job_id)
     if indices is None:
         return job
     if len(indices) > 1:
         raise Refused(Code.BAD_VALUE, f"{job_id[:80]} names several members", "name one, or the whole array")
-    return picture.member(job, indices.first())
+    return model.member(job, indices.first())
 
 
 def _improve(ahead: LookAhead, job: Job, explanation: Explanation) -> Iterator[None]:
@@ -145,10 +145,10 @@ def _improve(ahead: LookAhead, job: Job, explanation: Explanation) -> Iterator[N
         yield
 
 
-def _history(picture: Picture, job: Job) -> list[Happening]:
+def _history(model: ReadModel, job: Job) -> list[Happening]:
     origin = job.origin
     history = [Happening(origin.time, f"submitted by {origin.user}" + f" from {origin.host}" * bool(origin.host))]
-    history += picture.history_of(job)
+    history += model.history_of(job)
     if job.run:
         history.append(start_of(job.run))
     if job.members and job.members.began:

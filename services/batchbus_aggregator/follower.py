@@ -23,8 +23,8 @@ from batchbus.refusal import Refused
 from batchbus.service.health import Vitals
 from batchbus.service.runtime import first_of, is_active
 from batchbus_aggregator.archive import Archive
-from batchbus_aggregator.picture import Picture
-from batchbus_aggregator.roster import Roster
+from batchbus_aggregator.read_model import ReadModel
+from batchbus_aggregator.replicas import ReplicaSet
 from batchbus_aggregator.skew import Skew
 
 log = structlog.get_logger()
@@ -47,16 +47,16 @@ class _Undecided(Struct):
 
 class Follower:
     def __init__(self, bus: Bus, snapshot: Snapshot, archive: Archive, vitals: Vitals) -> None:
-        self.picture = Picture(archive, vitals.clock.now(), snapshot, vitals.faults.record)
+        self.model = ReadModel(archive, vitals.clock.now(), snapshot, vitals.faults.record)
         self.clock = vitals.clock
         self.positions = snapshot.at
         self.ledger = snapshot.ledger(
-            self.picture.state.last_id, time.monotonic()
+            self.model.state.last_id, time.monotonic()
         )  # For the routers, in the next snapshot.
         self.work = 0  # What a replay of all that it has read would cost, in events.
-        self.picture.listeners.append(self._on_change)
+        self.model.listeners.append(self._on_change)
         self.skew = Skew()
-        self.roster = Roster(self.skew)
+        self.replica_set = ReplicaSet(self.skew)
         self.ready = asyncio.Event()
         self._bus = bus
         self._decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided, snapshot.at.decided)
@@ -72,11 +72,11 @@ class Follower:
     async def follow(self) -> None:
         async def follow_the_rest() -> None:
             await self._decided.catch_up()
-            if self.picture.state.lineage.lacks(self._seen, self._decided.position):
+            if self.model.state.lineage.lacks(self._seen, self._decided.position):
                 raise LostData(f"history has position {self._seen.position} of DECIDED, which is gone")
             self._admitted.position = self.positions.admitted
             await self._bus.subscribe(subjects.node("*", "heartbeat"), self._on_heartbeat)
-            await self._bus.subscribe(subjects.pulse("*", "*"), self.roster.hear)
+            await self._bus.subscribe(subjects.pulse("*", "*"), self.replica_set.hear)
             await self._bus.publish(subjects.PULSE_CALL, b"")
             await self.ask_services()
             self.ready.set()
@@ -84,7 +84,7 @@ class Follower:
 
         await first_of(self._decided.follow(), follow_the_rest())
 
-    async def current(self) -> Picture:
+    async def current(self) -> ReadModel:
         await asyncio.gather(self._admitted.catch_up(), self._decided.catch_up())
         position = self._admitted.whole
         if self.positions.admitted < position:
@@ -96,19 +96,19 @@ class Follower:
                         self._progress.clear()
                         await self._progress.wait()
         if self.positions.admitted < position:
-            if all(self.picture.services.values()):
+            if all(self.model.services.values()):
                 await self.ask_services()
             self._show_undecided()
-        self.picture.now = self.clock.now()
-        return self.picture
+        self.model.now = self.clock.now()
+        return self.model
 
     async def change_of(self, number_or_owner: int | str) -> None:
         await self._watched.setdefault(number_or_owner, asyncio.Event()).wait()
 
     async def ask_services(self) -> None:
-        names = list(self.picture.services)
+        names = list(self.model.services)
         answers = await asyncio.gather(*(is_active(self._bus, name, _PING_SECONDS) for name in names))
-        self.picture.services = dict(zip(names, answers, strict=True))
+        self.model.services = dict(zip(names, answers, strict=True))
 
     async def _watch_services(self) -> None:
         while True:
@@ -116,7 +116,7 @@ class Follower:
             await self.ask_services()
 
     async def _keep_history(self) -> None:
-        archive = self.picture.archive
+        archive = self.model.archive
         with suppress(Refused):
             await archive.check()
         while not archive.damage:
@@ -125,17 +125,17 @@ class Follower:
         raise archive.damage
 
     def store_history(self) -> None:
-        picture = self.picture
+        model = self.model
         try:
-            if (cutoff := self.clock.surely_older(picture.state.catalog.history)) is not None:
-                picture.archive.expire(cutoff)
-            picture.archive.flush()
+            if (cutoff := self.clock.surely_older(model.state.catalog.history)) is not None:
+                model.archive.expire(cutoff)
+            model.archive.flush()
         except Refused as refused:
             if not self._unstored:
                 log.error("history is held in memory for now", error=str(refused))
             self._unstored = True
         except Exception as error:
-            picture.on_fault("history", "finished jobs are held in memory", error)
+            model.on_fault("history", "finished jobs are held in memory", error)
         else:
             self._unstored = False
 
@@ -146,22 +146,22 @@ class Follower:
                     try:
                         self._show(command)
                     except Exception as error:
-                        self.picture.on_fault("view", f"job {command.first} is shown only once it is decided", error)
+                        self.model.on_fault("view", f"job {command.first} is shown only once it is decided", error)
             batch.events = []
 
     def _show(self, submitted: Submitted) -> None:
-        state, requests = self.picture.state, submitted.bundle.requests
+        state, requests = self.model.state, submitted.bundle.requests
         requests[:] = [normalise_request(request, state.catalog.allocation_for(request.queue)) for request in requests]
-        self.picture.undecided.update((job.id, job) for job in state.jobs_in(submitted))
+        self.model.undecided.update((job.id, job) for job in state.jobs_in(submitted))
 
     def _on_admitted(self, batch: Batch[Raw]) -> None:
         if self._admitted.position > self.positions.admitted:
             self._undecided.append(_Undecided(self._admitted.position, time.monotonic(), batch.events))
 
     def _on_decided(self, batch: Batch[Decision]) -> None:
-        picture = self.picture
-        picture.apply(batch.events, batch.time, self._decided.position)
-        if picture.archive.backlog > _FLUSH_RECORDS and not self.ready.is_set():
+        model = self.model
+        model.apply(batch.events, batch.time, self._decided.position)
+        if model.archive.backlog > _FLUSH_RECORDS and not self.ready.is_set():
             self.store_history()
         self.positions = Positions(self._decided.position, batch.admitted, batch.planned)
         self.work += _EVENTS_FOR_A_BATCH + len(batch.events)
@@ -172,11 +172,11 @@ class Follower:
                 self.work += len(event.bundle.entries) + sum(map(len, event.bundle.blobs)) // _BYTES_FOR_AN_EVENT
             elif type(event) is Verdict:
                 self.ledger.decided(event, now)
-        self.ledger.reached(picture.state.last_id)
+        self.ledger.reached(model.state.last_id)
         while self._undecided and self._undecided[0].position <= self.positions.admitted:
             self._undecided.popleft()
         # Only a negotiator at work writes here.
-        picture.services["negotiator"] = True
+        model.services["negotiator"] = True
         self._progress.set()
 
     def _on_change(self, job: Job) -> None:
@@ -187,5 +187,5 @@ class Follower:
     def _on_heartbeat(self, message: Message) -> None:
         with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             report, node = _REPORTS.decode(message.data), subjects.name_in(message.subject)
-            self.picture.usage[node] = {held.attempt: held for held in report.holding}
+            self.model.usage[node] = {held.attempt: held for held in report.holding}
             self.skew.hear(f"node {node}", report.clock)

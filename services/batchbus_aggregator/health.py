@@ -14,7 +14,7 @@ from batchbus.refusal import printable
 from batchbus.units import format_duration
 from batchbus_aggregator.bus_monitor import BusMonitor
 from batchbus_aggregator.follower import Follower
-from batchbus_aggregator.roster import Replica
+from batchbus_aggregator.replicas import Replica
 
 _LOOK_SECONDS = 2
 _FAULT_SECONDS = 86400  # For how long a fault is an alert.
@@ -43,32 +43,36 @@ class HealthWatch:
         try:
             self._on_the_bus = await self._monitor.look()
         except Exception as error:
-            self._follower.picture.on_fault("view", "the state of the NATS servers is out of date", error)
+            self._follower.model.on_fault("view", "the state of the NATS servers is out of date", error)
         self.current()
 
     def current(self) -> api.Health:
         try:
             self.latest = self._health(*self._on_the_bus)
         except Exception as error:
-            self._follower.picture.on_fault("view", "the cluster's health is not known", error)
+            self._follower.model.on_fault("view", "the cluster's health is not known", error)
             self.latest = api.Health([Alert("fault", True, "The cluster's health is not known: see the log.")])
         return self.latest
 
     def _health(self, servers: list[api.ServerView], streams: list[api.StreamView]) -> api.Health:
-        picture, replicas, ahead = self._follower.picture, self._follower.roster.replicas(), self._follower.skew.ahead()
+        model, replicas, ahead = (
+            self._follower.model,
+            self._follower.replica_set.replicas(),
+            self._follower.skew.ahead(),
+        )
         rooms = {item.pulse.host: item.pulse.disk for item in replicas if item.pulse.disk and not item.silent}
         disks = [api.DiskView(host, room.free, room.total) for host, room in rooms.items()]
         alerts = [
             *_of_servers(servers),
             *_of_streams(streams),
-            *_of_services(replicas, picture.services),
+            *_of_services(replicas, model.services),
             *_of_disks(disks),
             *_of_replicas(replicas),
             *_of_clocks(ahead),
         ]
-        if picture.state.loss:
-            alerts.insert(0, Alert("loss", True, f"Nothing starts, as {LostData(picture.state.loss)}."))
-        if down := [node.name for node in picture.state.nodes.values() if not node.up]:
+        if model.state.loss:
+            alerts.insert(0, Alert("loss", True, f"Nothing starts, as {LostData(model.state.loss)}."))
+        if down := [node.name for node in model.state.nodes.values() if not node.up]:
             count = "1 node is" if len(down) == 1 else f"{len(down):,} nodes are"
             alerts.append(Alert("node", False, f"{count} down: {first_few(down, 10)}."))
         alerts = [Alert(alert.kind, alert.critical, printable(alert.message)) for alert in alerts]

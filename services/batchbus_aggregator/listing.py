@@ -13,7 +13,7 @@ from batchbus.model.job import Job
 from batchbus.pbs.qstat_row import plain_row
 from batchbus.units import format_duration
 from batchbus_aggregator.follower import Follower
-from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.read_model import ReadModel
 from batchbus_aggregator.views import JobViews
 
 _BLOCK_BITS = 9
@@ -34,21 +34,21 @@ class Listing:
         self._blocks: dict[int, _Block] = {}
         self._changed: set[int] | None = None  # None while nobody asks.
         self._timed: dict[int, float] = {}  # When the rows that change by themselves are due.
-        self._catalog = follower.picture.state.catalog
+        self._catalog = follower.model.state.catalog
         self._lock = asyncio.Lock()
         self._updates = 0
         self._rested = 0.0
         self._unused: asyncio.TimerHandle | None = None
-        follower.picture.listeners.append(self._note)
+        follower.model.listeners.append(self._note)
 
     async def page(self, query: api.TableQuery) -> api.TablePage:
-        picture = await self._follower.current()
+        model = await self._follower.current()
         needed = self._updates + 1
         async with self._lock:
             if self._updates < needed:
                 await asyncio.sleep(min(self._rested - time.monotonic(), 1))
                 began = time.thread_time()
-                self._update(picture)
+                self._update(model)
                 self._updates, self._rested = needed, time.monotonic() + _REST * (time.thread_time() - began)
         blocks, room = list[bytes](), limits.REPLY_BYTES * 3 // 4 - 1024
         for number in sorted(self._blocks):
@@ -65,8 +65,8 @@ class Listing:
     def _forget(self) -> None:
         self._blocks, self._timed, self._changed = {}, {}, None
 
-    def _update(self, picture: Picture) -> None:
-        picture.now, state = self._follower.clock.now(), picture.state
+    def _update(self, model: ReadModel) -> None:
+        model.now, state = self._follower.clock.now(), model.state
         if self._unused:
             self._unused.cancel()
         self._unused = asyncio.get_running_loop().call_later(_UNUSED_SECONDS, self._forget)
@@ -74,22 +74,22 @@ class Listing:
             self._forget()
             self._catalog, numbers = state.catalog, set(state.jobs)
         else:
-            numbers = self._changed | {number for number, due in self._timed.items() if due <= picture.now}
+            numbers = self._changed | {number for number, due in self._timed.items() if due <= model.now}
         self._changed = set()
-        for key in self._rewrite(picture, numbers | picture.undecided.keys()):
+        for key in self._rewrite(model, numbers | model.undecided.keys()):
             if rows := self._blocks[key].rows:
                 self._blocks[key].data = zlib.compress("".join(map(rows.__getitem__, sorted(rows))).encode(), 1)
             else:
                 del self._blocks[key]
 
-    def _rewrite(self, picture: Picture, numbers: Iterable[int]) -> set[int]:
+    def _rewrite(self, model: ReadModel, numbers: Iterable[int]) -> set[int]:
         """Gives the blocks that changed."""
-        views, server, now, touched = JobViews(picture), picture.state.catalog.name, picture.now, set()
+        views, server, now, touched = JobViews(model), model.state.catalog.name, model.now, set()
         for number in numbers:
             key = number >> _BLOCK_BITS
             rows = (self._blocks.get(key) or self._blocks.setdefault(key, _Block())).rows
             old, row, due = rows.pop(number, None), None, math.inf
-            if job := picture.state.jobs.get(number) or picture.undecided.get(number):
+            if job := model.state.jobs.get(number) or model.undecided.get(number):
                 used, letter = "0" if (cput := views.cput(job)) is None else format_duration(cput), views.letter(job)
                 rows[number] = row = plain_row(
                     job.name_on(server), job.spec.name, job.origin.user, used, letter, job.request.queue

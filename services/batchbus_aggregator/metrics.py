@@ -14,8 +14,8 @@ from prometheus_client.registry import Collector
 from batchbus import api
 from batchbus.model.job import Job
 from batchbus.service.health import COMMIT_BOUNDS
-from batchbus_aggregator.picture import Picture
-from batchbus_aggregator.roster import Roster
+from batchbus_aggregator.read_model import ReadModel
+from batchbus_aggregator.replicas import ReplicaSet
 from batchbus_aggregator.views import node_counts
 
 _WAIT_BOUNDS = (1, 10, 60, 300, 1800, 3600, 4 * 3600, 12 * 3600, 86400, 3 * 86400, 7 * 86400)
@@ -24,16 +24,16 @@ _RESOURCES = ("ncpus", "mem", "ngpus")
 
 
 class Metrics(Collector):
-    def __init__(self, picture: Picture, roster: Roster, health: Callable[[], api.Health]) -> None:
+    def __init__(self, model: ReadModel, replica_set: ReplicaSet, health: Callable[[], api.Health]) -> None:
         self._health = health
-        self._picture = picture
-        self._roster = roster
+        self._model = model
+        self._replica_set = replica_set
         self._registry = CollectorRegistry()
         self._registry.register(self)
         self._waits = [0] * (len(_WAIT_BOUNDS) + 1)
         self._waited = 0.0
         self._ended: Counter[str] = Counter()
-        picture.listeners.append(self._changed)
+        model.listeners.append(self._changed)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
@@ -53,11 +53,11 @@ class Metrics(Collector):
             self._waited += seconds
 
     def _jobs(self) -> Iterator[Metric]:
-        state, now = self._picture.state, time.time()
+        state, now = self._model.state, time.time()
         queues = [name for name in state.catalog.queues if state.catalog.runs_jobs(name)]
         counts = Counter({(queue, letter): 0 for queue in queues for letter in _STATES})
         oldest = dict.fromkeys(queues, 0.0)
-        for job in (*self._picture.live_jobs(), *(job for job in state.running.values() if job.index >= 0)):
+        for job in (*self._model.live_jobs(), *(job for job in state.running.values() if job.index >= 0)):
             # Each reservation has a queue, and each would be a new series.
             queue = "reservations" if job.request.reservation else job.request.queue
             if (letter := job.letter(now)) == "B":
@@ -79,9 +79,9 @@ class Metrics(Collector):
         yield from (jobs, longest, ended, waits)
 
     def _nodes(self) -> Iterator[Metric]:
-        state = self._picture.state
+        state = self._model.state
         nodes = GaugeMetricFamily("batchbus_nodes", "Known nodes.", labels=["state"])
-        for name, count in node_counts(self._picture).items():
+        for name, count in node_counts(self._model).items():
             nodes.add_metric([name], count)
         capacity, used, share = (
             GaugeMetricFamily(f"batchbus_{name}", text, labels=["resource"])
@@ -105,7 +105,7 @@ class Metrics(Collector):
         commits = HistogramMetricFamily("batchbus_commit_seconds", "Until an append is on disk.", labels=labels)
         healthy = GaugeMetricFamily("batchbus_replica_healthy", "0 if it is silent or cannot work.", labels=labels)
         faults = CounterMetricFamily("batchbus_faults", "Bugs that it has contained.", labels=[*labels, "part"])
-        for replica in self._roster.replicas():
+        for replica in self._replica_set.replicas():
             view, pulse = replica.view(), replica.pulse
             names = [view.service, view.replica, view.host]
             role.add_metric([*names, view.role], 1)

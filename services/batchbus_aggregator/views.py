@@ -21,7 +21,7 @@ from batchbus.model.request import Chunk, Request
 from batchbus.model.resources import resource_list
 from batchbus.refusal import Refused
 from batchbus.units import Value, format_duration
-from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.read_model import ReadModel
 
 _CHUNKS_IN_COMMENT = 8
 _MOST_RESERVATION_QUEUES = 3000
@@ -30,9 +30,9 @@ _MOST_RESERVATION_QUEUES = 3000
 class JobViews:
     """For one read. Jobs that wait for the same thing share one look at the nodes."""
 
-    def __init__(self, picture: Picture, viewer: str = "", manager: bool = False) -> None:
-        self._picture = picture
-        self._catalog = picture.state.catalog
+    def __init__(self, model: ReadModel, viewer: str = "", manager: bool = False) -> None:
+        self._model = model
+        self._catalog = model.state.catalog
         self._viewer = viewer
         self._manager = manager
         self._reasons: dict[tuple[str, str, int], Reason] = {}
@@ -41,8 +41,8 @@ class JobViews:
 
     def letter(self, job: Job) -> str:
         # PBS calls a finished member "expired" until its whole array has finished.
-        expired = job.index != WHOLE and job.outcome and job.id in self._picture.state.jobs
-        letter = "X" if expired else job.letter(self._picture.now)
+        expired = job.index != WHOLE and job.outcome and job.id in self._model.state.jobs
+        letter = "X" if expired else job.letter(self._model.now)
         return "H" if letter == "Q" and not self._catalog.runs_jobs(job.request.queue) else letter
 
     def view(self, job: Job, full: bool = False, size: bool = False) -> api.JobView:
@@ -52,14 +52,14 @@ class JobViews:
             raise
         except Exception as error:
             # It must still be listed: workflow tools take a job that is missing for one that has finished.
-            self._picture.on_fault("view", f"job {job.id} is shown in part", error)
+            self._model.on_fault("view", f"job {job.id} is shown in part", error)
             return self._bare_view(job, fault_in_words(error), full, size)
 
     def _bare_view(self, job: Job, error: str, full: bool, size: bool) -> api.JobView:
         request = Request(job.request.queue, [Chunk()])
         bare = Job(job.id, job.origin, Spec(job.spec.name), request, None, Blob(b"{}"), job.modified, job.index)
         name, comment = job.name_on(self._catalog.name), f"Job cannot be shown in full: a fault in batchbus ({error})"
-        view = api.JobView(name, job.spec.name, job.origin.user, request.queue, job.letter(self._picture.now), comment)
+        view = api.JobView(name, job.spec.name, job.origin.user, request.queue, job.letter(self._model.now), comment)
         if job.outcome:
             view.cause, view.exit_status = job.outcome.cause, job.outcome.exit_status
         view.size = self._size(bare) if size else None
@@ -81,30 +81,28 @@ class JobViews:
     def cput(self, job: Job) -> int | None:
         if job.run is None:
             return None
-        used = job.outcome or self._picture.held_by_node(job)
+        used = job.outcome or self._model.held_by_node(job)
         return round(used.cput) if used else 0
 
     def reason(self, job: Job) -> Reason:
-        picture = self._picture
-        if job.id in picture.undecided:
-            down = [name for name, active in picture.services.items() if not active]
+        model = self._model
+        if job.id in model.undecided:
+            down = [name for name, active in model.services.items() if not active]
             return ServiceDown(down[0] if down else "planner or the negotiator")
         try:
             return self._obstacle(job)
         except Exception as error:
-            picture.on_fault("view", f"job {job.id} is shown without its reason", error)
+            model.on_fault("view", f"job {job.id} is shown without its reason", error)
             return NotKnown(fault_in_words(error))
 
     def _obstacle(self, job: Job) -> Reason:
-        picture = self._picture
-        if own := own_obstacle(picture.state.jobs[job.id], picture.now):
+        model = self._model
+        if own := own_obstacle(model.state.jobs[job.id], model.now):
             return own
         key = job.origin.user, job.spec.project, id(job.request)
         if key not in self._reasons:
-            active = picture.services["negotiator"]
-            self._reasons[key] = (
-                shared_obstacle(picture.state, job, picture.now) if active else ServiceDown("negotiator")
-            )
+            active = model.services["negotiator"]
+            self._reasons[key] = shared_obstacle(model.state, job, model.now) if active else ServiceDown("negotiator")
         return self._reasons[key]
 
     def comment(self, job: Job) -> str:
@@ -119,7 +117,7 @@ class JobViews:
             return f"{text}; {len(job.members.waiting)} wait. {self._waiting(job)}"
         if job.run and job.run.stop:
             text += f" and is being stopped for {job.run.stop.by}"
-        if job.run and not self._picture.state.nodes[job.run.slots[0].node].up:
+        if job.run and not self._model.state.nodes[job.run.slots[0].node].up:
             text += "; its node is not answering"
         return text
 
@@ -133,7 +131,7 @@ class JobViews:
         """One that ended with no word from its keeper held its nodes until then."""
         if job.outcome:
             return job.outcome.walltime or job.modified - run.started
-        return max(self._picture.now - run.started, 0)
+        return max(self._model.now - run.started, 0)
 
     def _listed(self, amounts: Mapping[str, Value]) -> dict[str, str | int]:
         """Most jobs share their request with others."""
@@ -163,14 +161,14 @@ class JobViews:
         size = api.JobSize(totals["nodect"], totals.get("ncpus", 0), totals.get("mem"), limit)
         if job.run:
             size.elapsed = int(self._walltime(job, job.run))
-            size.session = held.session if not job.outcome and (held := self._picture.held_by_node(job)) else 0
+            size.session = held.session if not job.outcome and (held := self._model.held_by_node(job)) else 0
         return size
 
     def _detail(self, job: Job, name: str) -> api.JobDetail:
         spec, origin = job.spec, job.origin
         depend: dict[str, list[str]] = {}
         for dependency in spec.depend:
-            other = self._picture.job(dependency.job)
+            other = self._model.job(dependency.job)
             shown = other.name_on(self._catalog.name) if other else format_id(dependency.job, self._catalog.name)
             depend.setdefault(dependency.kind, []).append(shown)
         totals = _totals(job)
@@ -193,7 +191,7 @@ class JobViews:
         )
         if job.run:
             detail.started = job.run.started
-            held = None if job.outcome else self._picture.held_by_node(job)
+            held = None if job.outcome else self._model.held_by_node(job)
             detail.walltime = int(self._walltime(job, job.run))
             detail.mem = job.outcome.mem if job.outcome else held.mem if held else 0
             detail.session = held.session if held else 0
@@ -263,8 +261,8 @@ def cpus_by_node(job: Job) -> Counter[str]:
     return cpus
 
 
-def node_view(picture: Picture, node: Node) -> api.NodeView:
-    catalog = picture.state.catalog
+def node_view(model: ReadModel, node: Node) -> api.NodeView:
+    catalog = model.state.catalog
     busy = "job-exclusive" if node.exclusive else "job-busy" if node.jobs and node.free.get("ncpus", 0) <= 0 else ""
     states = ["down" * (not node.up), "offline" * bool(node.offline or node.fault or node.health), busy]
     used = {
@@ -286,18 +284,18 @@ def node_view(picture: Picture, node: Node) -> api.NodeView:
     )
 
 
-def status_view(picture: Picture, replicas: list[api.ReplicaView], health: api.Health) -> api.Status:
-    catalog = picture.state.catalog
+def status_view(model: ReadModel, replicas: list[api.ReplicaView], health: api.Health) -> api.Status:
+    catalog = model.state.catalog
     reserved = (
-        Queue(f"R{item.id}", users=item.definition.users, started=bool(item.held_at(picture.now)))
-        for item in islice(picture.state.calendar.live.values(), _MOST_RESERVATION_QUEUES)
+        Queue(f"R{item.id}", users=item.definition.users, started=bool(item.held_at(model.now)))
+        for item in islice(model.state.calendar.live.values(), _MOST_RESERVATION_QUEUES)
     )
     known = catalog.queues | {queue.name: queue for queue in reserved}
     states: dict[str, Counter[str]] = {name: Counter() for name in known}
     assigned: dict[str, Counter[str]] = {name: Counter() for name in known}
-    for job in picture.live_jobs():
-        states.setdefault(job.request.queue, Counter())[job.letter(picture.now)] += 1
-    for job in picture.state.running.values():
+    for job in model.live_jobs():
+        states.setdefault(job.request.queue, Counter())[job.letter(model.now)] += 1
+    for job in model.state.running.values():
         assigned.setdefault(job.request.queue, Counter()).update(job.request.usage)
     queues = []
     for name, queue in known.items():
@@ -312,12 +310,12 @@ def status_view(picture: Picture, replicas: list[api.ReplicaView], health: api.H
         queues.append(
             api.QueueView(name, queue.enabled, queue.started, queue.route_to, queue.users, states[name], tables)
         )
-    nodes = node_counts(picture)
+    nodes = node_counts(model)
     return api.Status(
-        catalog.name, catalog.default_queue, catalog.version, picture.services, queues, nodes, replicas, health
+        catalog.name, catalog.default_queue, catalog.version, model.services, queues, nodes, replicas, health
     )
 
 
-def node_counts(picture: Picture) -> dict[str, int]:
-    states = Counter("usable" if n.usable else "offline" if n.up else "down" for n in picture.state.nodes.values())
+def node_counts(model: ReadModel) -> dict[str, int]:
+    states = Counter("usable" if n.usable else "offline" if n.up else "down" for n in model.state.nodes.values())
     return {name: states[name] for name in ("usable", "offline", "down")}

@@ -2,8 +2,9 @@
 
 import click
 
+from batchbus_admin.console import note
 from batchbus_cli.gate import Gate, in_parts
-from batchbus_cli.output import json_option, note, report
+from batchbus_cli.output import json_option, report
 
 _names = click.argument("names", nargs=-1, required=True, metavar="NAME...")
 

@@ -7,8 +7,9 @@ from typing import Any
 import click
 
 from batchbus.refusal import Code, Refused, printable
+from batchbus_admin.console import note
 from batchbus_cli.gate import Gate
-from batchbus_cli.output import clock, json_option, note, report, table
+from batchbus_cli.output import clock, json_option, report, table
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _CORE = ("router", "planner", "negotiator", "aggregator")

@@ -4,8 +4,9 @@ import sys
 
 import click
 
+from batchbus_admin.console import note
 from batchbus_cli.gate import Gate, in_parts
-from batchbus_cli.output import json_option, note, report
+from batchbus_cli.output import json_option, report
 
 
 @click.command()

@@ -14,8 +14,9 @@ import click
 from batchbus.pbs.options import fields_of
 from batchbus.refusal import Code, Refused, printable, quoted
 from batchbus.units import parse_duration, parse_integer
+from batchbus_admin.console import note
 from batchbus_cli.gate import Gate, refusal_in
-from batchbus_cli.output import json_option, note, report
+from batchbus_cli.output import json_option, report
 from batchbus_cli.zones import local_zone
 
 if TYPE_CHECKING:

@@ -10,19 +10,19 @@ from batchbus.model.reservation import Denial, Reservation
 from batchbus.refusal import Refused
 from batchbus.reserving.proposing import planning_time, propose, still_fits
 from batchbus.reserving.repairing import all_fit, repair
-from batchbus.scheduling.transaction import Decisions
+from batchbus.scheduling.transaction import Transaction
 from batchbus.state.cluster import State
 from batchbus.state.ownership import reservation_to_change
 
 
-def confirm(decisions: Decisions, command: events.Reserve) -> None:
-    state, origin = decisions.state, command.origin
+def confirm(transaction: Transaction, command: events.Reserve) -> None:
+    state, origin = transaction.state, command.origin
     try:
         owner = reservation_to_change(state, command.reservation, origin).origin if command.reservation else origin
     except Refused as refused:
-        decisions.make(events.Verdict(origin, [Problem.of(refused)]))
+        transaction.make(events.Verdict(origin, [Problem.of(refused)]))
         return
-    number, now = command.reservation or _next_number(state, origin), planning_time(origin, decisions.now)
+    number, now = command.reservation or _next_number(state, origin), planning_time(origin, transaction.now)
     wanted = Reservation(number, owner, command.definition, command.bookings)
     outcome = command.denial or command.bookings
     if not command.denial and not (
@@ -30,8 +30,8 @@ def confirm(decisions: Decisions, command: events.Reserve) -> None:
     ):
         outcome = propose(state, now, replace(wanted, bookings=[]))
     if not isinstance(outcome, Denial):
-        decisions.make(events.Booked(number, origin, command.definition, outcome))
-    decisions.make(events.Verdict(origin, [], number, outcome if isinstance(outcome, Denial) else None))
+        transaction.make(events.Booked(number, origin, command.definition, outcome))
+    transaction.make(events.Verdict(origin, [], number, outcome if isinstance(outcome, Denial) else None))
 
 
 def _next_number(state: State, origin: Origin) -> int:
@@ -41,11 +41,11 @@ def _next_number(state: State, origin: Origin) -> int:
     return max(state.calendar.last_id + 1, least)
 
 
-def confirm_repair(decisions: Decisions, command: events.Repair) -> None:
-    state, now = decisions.state, decisions.now
+def confirm_repair(transaction: Transaction, command: events.Repair) -> None:
+    state, now = transaction.state, transaction.now
     # A planner whose clock differs from ours has its own idea of what is past, and of how long nodes have been away.
     timely = abs(command.origin.time - now) <= TOLERANCE_SECONDS
     current = timely and command.version == state.calendar.version and all_fit(state, now, command.changes)
     for change in command.changes if current else repair(state, now)[0]:
         anything_left = any(booking.end > now for booking in change.bookings)
-        decisions.make(change if anything_left else events.Unbooked(change.reservation, "given_up", change.why))
+        transaction.make(change if anything_left else events.Unbooked(change.reservation, "given_up", change.why))

@@ -21,7 +21,7 @@ from batchbus.pbs.submit_host import ORIGIN_VARIABLES, job_variables
 from batchbus.refusal import Code, Refused, quoted
 from batchbus.site.rules import Facts
 from batchbus.state.cluster import State
-from batchbus_router.attributes import charged_project, parse_array, plain, plain_path, resource_texts, spec_fields
+from batchbus_router.job_options import charged_project, parse_array, plain, plain_path, resource_texts, spec_fields
 from batchbus_router.routing import Ask, Routed, Routing
 
 _MOST_NOTES = 100

@@ -10,7 +10,7 @@ from batchbus.refusal import Code, Refused
 from batchbus.site.rules import Facts
 from batchbus.state.cluster import State
 from batchbus_router.admission import check_combination, facts_of
-from batchbus_router.attributes import charged_project, check_max_running, resource_texts, spec_fields
+from batchbus_router.job_options import charged_project, check_max_running, resource_texts, spec_fields
 from batchbus_router.routing import Ask, Routing
 
 _WHILE_RUNNING = frozenset(("name", "priority", "rerunnable", "account", "remarks"))

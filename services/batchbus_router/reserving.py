@@ -10,8 +10,8 @@ from batchbus.reserving.proposing import with_proposal
 from batchbus.state.cluster import State
 from batchbus.state.ownership import reservation_to_change
 from batchbus.state.reservation_views import booking_views
-from batchbus_router.attributes import plain
-from batchbus_router.definitions import define
+from batchbus_router.job_options import plain
+from batchbus_router.reservation_request import define
 from batchbus_router.routing import Routing
 
 

@@ -12,7 +12,7 @@ from batchbus.model.catalog import Catalog, Queue
 from batchbus.model.normalise import above_maximum, normalise_request
 from batchbus.model.request import Request
 from batchbus.refusal import Code, Refused
-from batchbus.site.request_builder import Draft, build, check_walltimes
+from batchbus.site.request_builder import RequestBuilder, build, check_walltimes
 from batchbus.site.rules import CompiledRule, Facts
 from batchbus.units import format_duration
 
@@ -106,7 +106,7 @@ class Routing:
                 reasons.append(f"{name}: {refused.cause}"[:300])
         raise Refused(Code.OVER_LIMIT, f"no queue that {queue.name} routes to takes this job ({'; '.join(reasons)})")
 
-    def _checked(self, draft: Draft, queue: Queue, ask: Ask) -> tuple[Request, Request]:
+    def _checked(self, draft: RequestBuilder, queue: Queue, ask: Ask) -> tuple[Request, Request]:
         resources, allocation = self.catalog.resources, self.catalog.allocation_for(queue.name)
         check_walltimes(draft.resources)
         _cap_shrinking(draft, queue)
@@ -138,7 +138,7 @@ def _check_entry(queue: Queue, user: str) -> None:
         raise Refused(Code.NO_ACCESS, f"{user} may not use queue {queue.name}").concerning("queue")
 
 
-def _cap_shrinking(draft: Draft, queue: Queue) -> None:
+def _cap_shrinking(draft: RequestBuilder, queue: Queue) -> None:
     """A job that can shrink to fit shrinks to its queue's longest walltime."""
     least, most = draft.resources.get("min_walltime"), queue.max.get("walltime")
     if isinstance(least, int) and isinstance(most, int) and "walltime" not in draft.resources:

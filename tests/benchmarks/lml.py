@@ -13,7 +13,7 @@ from batchbus.model.job import Outcome
 from batchbus.model.request import Slot
 from batchbus_aggregator.lml.jobs import JobRows
 from batchbus_aggregator.lml.raw import snapshot
-from batchbus_planner.normalising import normalise_command
+from batchbus_planner.planning import normalise_command
 from tests.benchmarks.figures import Row, seconds
 from tests.pipeline import Pipeline
 
@@ -27,8 +27,8 @@ class Large:
 
     def __init__(self):
         site, self.random = Pipeline(nodes=()), random.Random(1)
-        self.picture, self.state = site.picture, site.state
-        self.picture.now = site.now
+        self.model, self.state = site.model, site.state
+        self.model.now = site.now
         self.apply(events.NodeUp(f"cn{n:05}", "", {}, {"ncpus": CORES, "mem": 1 << 38}) for n in range(NODES))
         for user in range(USERS):
             shapes = self.random.choices(list(SHAPES), list(SHAPES.values()), k=JOBS // USERS)
@@ -40,7 +40,7 @@ class Large:
                 )
                 for n, (count, cores) in enumerate(shapes)
             ]
-            site.now = self.picture.now
+            site.now = self.model.now
             origin = site.origin(f"user{user}")
             command = events.Submitted(origin, self.state.last_id + 1, site.admission(jobs, origin).bundle()[0], 1)
             self.apply([normalise_command(command, self.state.catalog)])
@@ -54,19 +54,19 @@ class Large:
         self.end(2000)
 
     def apply(self, decisions):
-        self.picture.now += 0.5
-        self.picture.apply(decisions, self.picture.now, self.picture.position + 1)
+        self.model.now += 0.5
+        self.model.apply(decisions, self.model.now, self.model.position + 1)
 
     def end(self, count):
         ended = self.random.sample(list(self.state.running.values()), count)
         self.apply(events.Ended(job.id, Outcome("exit", 0)) for job in ended)
-        self.picture.archive.flush()
+        self.model.archive.flush()
 
     def time(self, jobs, write):
         self.end(200)
 
         def work():
-            for piece in write(unpack(pack(snapshot(self.picture, jobs).text()))):
+            for piece in write(unpack(pack(snapshot(self.model, jobs).text()))):
                 piece.encode()
 
         return seconds(work)

@@ -13,7 +13,7 @@ import uvloop
 from batchbus.bus.connection import Bus
 from batchbus.messages import subjects
 from batchbus.messages.credential import Credential
-from batchbus.messages.node_protocol import HEARTBEAT_SECONDS, Holding, Orders, Report
+from batchbus.messages.node_protocol import HEARTBEAT_SECONDS, AttemptStatus, Orders, Report
 from batchbus.model.catalog import NodeScripts
 from batchbus.model.job import Outcome
 from tests.cluster import ROOT, Cluster, connected
@@ -107,7 +107,7 @@ async def simulate(credential, count):
             name, orders, results = message.subject.split(".")[2], orders_of(message.data), []
             for launch, entry in zip(orders.launches, orders.bundle.entries, strict=True):
                 if entry.spec.name == "long":
-                    held[name][launch.attempt] = Holding(launch.attempt, 0)
+                    held[name][launch.attempt] = AttemptStatus(launch.attempt, 0)
                 else:
                     results.append((launch.attempt, DONE))
             for attempt, terms in orders.terms:

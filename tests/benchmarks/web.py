@@ -12,7 +12,7 @@ from batchbus.model.request import Slot
 from batchbus_agent.declaration import declare
 from tests.benchmarks.figures import Row
 from tests.pipeline import Pipeline
-from tests.services.test_web import viewing
+from tests.services.aggregator.test_web import viewing
 
 NODES, JOBS, USERS, VIEWERS = 10_000, 100_000, 20, 50
 WATCHED_SECONDS = 20
@@ -37,7 +37,7 @@ def large_site():
         events.Started(1 + n % USERS * each + n // USERS, [Slot(f"n{n // 2}", 0, 1)], WHOLE, 3600 + 900 * (n % USERS))
         for n in range(2 * NODES)
     ]
-    site.picture.apply([*hardware.made, *starts], site.now, site.picture.position + 1)
+    site.model.apply([*hardware.made, *starts], site.now, site.model.position + 1)
     return site
 
 
@@ -59,7 +59,7 @@ async def watched(site):
     async def keep_changing(seconds):
         longest, end = 0, time.monotonic() + seconds
         while (before := time.monotonic()) < end:
-            site.picture.position += 1
+            site.model.position += 1
             await asyncio.sleep(0.02)
             longest = max(longest, time.monotonic() - before - 0.02)
         return longest

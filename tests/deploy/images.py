@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from batchbus_cli.launcher import debian_package
-from batchbus_cli.launcher.server_binary import find_server
+from batchbus_admin.launcher import debian_package
+from batchbus_admin.launcher.server_binary import find_server
 from tests.cluster import ROOT
 
 # The default image's Python, and the release of Debian that has it.

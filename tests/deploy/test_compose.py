@@ -6,7 +6,7 @@ import urllib.request
 
 import pytest
 
-from batchbus_cli.access.home import CORE
+from batchbus_admin.access.home import CORE
 from tests.cluster import until
 from tests.deploy import soak
 from tests.deploy.deployment import SCALE, SERVERS, Deployment, said, service_of

@@ -7,7 +7,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from batchbus_cli.access.home import CORE
+from batchbus_admin.access.home import CORE
 from tests.cluster import BIN, ROOT
 
 KUBERNETES = ("1.30", "1.36")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from batchbus_cli.launcher.server_binary import find_server
+from batchbus_admin.launcher.server_binary import find_server
 from tests.cluster import ROOT
 from tests.people import SYSTEM_PYTHON
 from tests.uml import boot

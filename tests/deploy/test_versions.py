@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from batchbus.bus import nats_version
-from batchbus_cli.launcher import nats_release
+from batchbus_admin.launcher import nats_release
 from tests.cluster import ROOT
 from tests.deploy.images import PYTHON_VERSION
 

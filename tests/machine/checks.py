@@ -35,7 +35,7 @@ class Checker:
         self.what_is_promised_is_there()
         self.every_wait_has_a_reason()
         if not self.state.calendar.live and not self.state.reserved_jobs:
-            self.no_job_waits_that_could_start_without_delaying_the_hold()
+            self.no_job_waits_that_could_start_without_delaying_the_top_job()
 
     def check_starts(self):
         """Nothing starts twice, after it was deleted, or above a quota."""
@@ -117,11 +117,11 @@ class Checker:
         kept_back = job.holds or job.unmet or array_full or job.spec.start_after > self.site.now
         return job.waits and not kept_back and job.request.usage["ncpus"] <= cpus and jobs >= 1
 
-    def room(self, node, request, moment, hold=None):
+    def room(self, node, request, moment, top_job=None):
         """How many of the request's chunks the node could take at that moment."""
         running = (job for job in self.state.running.values() if moment is None or job.run.end > moment)
         present = [(job.request, job.run.slots) for job in running]
-        present += [(self.state.jobs[hold.job].request, hold.slots)] if hold else []
+        present += [(self.state.jobs[top_job.job].request, top_job.slots)] if top_job else []
         here = [(other, slot.count) for other, slots in present for slot in slots if slot.node == node.name]
         if not node.usable or any(other.place.exclusive or request.exclusive for other, _ in here):
             return 0
@@ -131,14 +131,14 @@ class Checker:
             if need
         )
 
-    def no_job_waits_that_could_start_without_delaying_the_hold(self):
-        state, hold = self.state, self.state.hold
-        if hold:
-            held = state.jobs[hold.job]
+    def no_job_waits_that_could_start_without_delaying_the_top_job(self):
+        state, top_job = self.state, self.state.top_job
+        if top_job:
+            held = state.jobs[top_job.job]
             assert self.eligible(held)
-            for slot in hold.slots:
-                assert self.room(state.nodes[slot.node], held.request, hold.start) >= slot.count
-        if hold and self.limits.policy == "fcfs":
+            for slot in top_job.slots:
+                assert self.room(state.nodes[slot.node], held.request, top_job.start) >= slot.count
+        if top_job and self.limits.policy == "fcfs":
             return
         largest = sorted((node.capacity["ncpus"] for node in state.nodes.values()), reverse=True)
         for job in filter(self.eligible, state.jobs.values()):
@@ -150,7 +150,9 @@ class Checker:
             if too_dear or request.pooled.get("lic"):
                 continue
             rooms = [self.room(node, request, None) for node in state.nodes.values()]
-            if hold and job.id != hold.job and self.site.now + (request.walltime or 2 * NO_LIMIT) > hold.start:
-                rooms = map(min, rooms, (self.room(node, request, hold.start, hold) for node in state.nodes.values()))
+            if top_job and job.id != top_job.job and self.site.now + (request.walltime or 2 * NO_LIMIT) > top_job.start:
+                rooms = map(
+                    min, rooms, (self.room(node, request, top_job.start, top_job) for node in state.nodes.values())
+                )
             combine = {"pack": max, "scatter": lambda rooms: sum(room > 0 for room in rooms)}
             assert combine.get(request.place.arrangement, sum)(rooms) < request.chunks[0].count

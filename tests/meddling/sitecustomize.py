@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 
 _folder, _words = Path(os.environ["MEDDLING"]), sys.orig_argv
-_process = _words[-1] if "serve" in _words else "keeper" if "batchbus_agent.keeper" in _words else "command"
+_process = _words[-1] if "serve" in _words else "keeper" if "batchbus_agent.keeper.process" in _words else "command"
 _real_time = time.time
 
 

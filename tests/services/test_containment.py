@@ -11,13 +11,13 @@ from batchbus.feasibility.backfill import Outlook
 from batchbus.messages import events
 from batchbus.model.job import Job, Outcome
 from batchbus.refusal import Code
-from batchbus.scheduling.reservation_clock import Timekeeper
+from batchbus.scheduling.reservation_clock import ReservationClock
 from batchbus.scheduling.scheduler import Scheduler
 from batchbus.state.cluster import State
 from batchbus.state.quota_usage import Account
-from batchbus_aggregator import picture, views
+from batchbus_aggregator import read_model, views
 from batchbus_negotiator import commands, dispatch, reconcile
-from batchbus_planner import normalising, watchman
+from batchbus_planner import planning, repair_monitor
 from tests.pipeline import Pipeline
 
 
@@ -146,7 +146,7 @@ def test_while_every_pass_fails_commands_are_judged_and_jobs_are_stopped(site, p
 
 def test_a_reservation_that_breaks_the_timekeeper_costs_no_other_job(site, plant, monkeypatch):
     site.reserve(("ncpus=1", 10), arrival=5)
-    plant(Timekeeper, "_turn_out")
+    plant(ReservationClock, "_turn_out")
     site.advance(20)
     assert [site.qsub()] == site.running and "R1" in site.faults[0][1]
     monkeypatch.undo()
@@ -173,26 +173,27 @@ def test_a_node_whose_heartbeat_raises_costs_that_node(site, plant):
 
 
 def test_a_job_whose_orders_raise_does_not_keep_back_the_others(site, plant):
-    plant(dispatch, "_terms", poisoned)
+    plant(dispatch, "_run_limits", poisoned)
     _, good = site.submit([JobRequest(script="", name="poison"), JobRequest(script="")])
     assert [launch.attempt.job for _, orders in site.orders for launch in orders.launches] == [good]
     assert parts(site) == {"orders"}
 
 
 def test_the_planner_refuses_a_reservation_and_holds_a_submit_that_raise(site, plant, monkeypatch):
-    plant(normalising, "with_proposal")
+    plant(planning, "with_proposal")
     with pytest.raises(Refused, match="planted"):
         site.reserve(("ncpus=1", 10))
-    plant(normalising, "normalise_request")
+    plant(planning, "normalise_request")
     job = site.qsub()
     assert site.job(job).detail.held_for == "fault"
-    plant(watchman, "needs_repair")
+    plant(repair_monitor, "needs_repair")
     site.watch()
     assert parts(site) == {"command", "repair"}
 
 
 @pytest.mark.parametrize(
-    ("owner", "name"), [(views, "own_obstacle"), (views, "_totals"), (picture, "happenings_of"), (picture, "Change")]
+    ("owner", "name"),
+    [(views, "own_obstacle"), (views, "_totals"), (read_model, "happenings_of"), (read_model, "Change")],
 )
 def test_the_aggregator_lists_every_job_whatever_one_raises(site, plant, owner, name):
     plant(
@@ -257,5 +258,5 @@ def test_a_long_reservation_and_the_quotas_keep_nothing_of_jobs_that_are_over(mo
     for number in range(200):
         site.end(site.qsub("-q", "R1", user=f"once{number}"))
     gc.collect()
-    assert not site.negotiator._scheduler._timekeeper._waiting
+    assert not site.negotiator._scheduler._reservation_clock._waiting
     assert sum(isinstance(item, Account) and item.holder.startswith("once") for item in gc.get_objects()) <= 20

@@ -28,8 +28,8 @@ from batchbus.model.request import Request
 from batchbus.paths import SocketAddress
 from batchbus.service.health import Vitals
 from batchbus.site.compiler import compile_site
-from batchbus_cli.launcher.server_binary import find_server
-from batchbus_router.recorder import Recorder
+from batchbus_admin.launcher.server_binary import find_server
+from batchbus_router.commit_log import CommitLog
 from tests.cluster import ME, ROOT, connected, until
 
 
@@ -184,13 +184,13 @@ def test_the_examples_in_the_docs_submit_a_job_and_hear_that_it_finished(cluster
 async def routers(bare, monkeypatch):
     """Two recorders, each with the task that commits for it. The first has just written."""
     await create_stream(bare, "ADMITTED")
-    recorders = [Recorder(bare, Snapshot(), Vitals(bare)) for _ in range(2)]
-    tasks = [asyncio.create_task(work) for r in recorders for work in (r.commit(), r.admitted.follow())]
-    await recorders[1].admitted.catch_up()
-    await recorders[0].store(one_job("first"))
-    await recorders[1].admitted.reach(1)
+    commit_logs = [CommitLog(bare, Snapshot(), Vitals(bare)) for _ in range(2)]
+    tasks = [asyncio.create_task(work) for r in commit_logs for work in (r.commit(), r.admitted.follow())]
+    await commit_logs[1].admitted.catch_up()
+    await commit_logs[0].store(one_job("first"))
+    await commit_logs[1].admitted.reach(1)
     monkeypatch.setattr("batchbus.bus.event_log._LATELY_SECONDS", math.inf)  # However slow the machine is.
-    yield recorders, tasks[::2]
+    yield commit_logs, tasks[::2]
     for task in tasks:
         task.cancel()
 
@@ -227,9 +227,9 @@ async def test_a_router_that_catches_up_after_the_retry_window_does_not_store_a_
     assert (await asyncio.wait_for(storing, 10)).first == 2
 
 
-def cap_waiting_jobs(recorder, most):
+def cap_waiting_jobs(commit_log, most):
     site = compile_site(f'[[quotas]]\nname = "cap"\nwaiting = {most}')
-    recorder.state.apply(CatalogChanged(site, ME), 0)
+    commit_log.state.apply(CatalogChanged(site, ME), 0)
 
 
 async def test_a_submit_under_a_cap_is_not_handed_over(routers):

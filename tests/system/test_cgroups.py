@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from batchbus_admin.launcher.server_binary import find_server
 from batchbus_agent.cgroups import take_cgroups
-from batchbus_cli.launcher.server_binary import find_server
 from tests.cluster import ROOT
 from tests.uml import boot
 

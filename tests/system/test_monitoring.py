@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from batchbus_cli.launcher.server_binary import find_server
+from batchbus_admin.launcher.server_binary import find_server
 from tests.cluster import Cluster, until
 from tests.system.test_operations import get, metrics
 

@@ -24,7 +24,11 @@ from tests.meddling import Meddling
     [
         ("planner", "batchbus_planner.service:Planner.__init__", "planner keeps failing: crashed"),
         ("gate", "batchbus.service.runtime:run_service", "gate keeps failing"),
-        ("keeper", "batchbus_agent.attempts:Attempts.__init__", "agent-n1 keeps failing: its keeper does not start"),
+        (
+            "keeper",
+            "batchbus_agent.keeper.attempts:Attempts.__init__",
+            "agent-n1 keeps failing: its keeper does not start",
+        ),
     ],
 )
 def test_a_child_that_keeps_dying_is_named_with_its_cause(tmp_path, process, target, named):
@@ -75,7 +79,7 @@ def test_a_name_opens_its_own_interface_unless_other_hosts_could_not_then_connec
     if os.getuid() != 0:
         pytest.skip("only root can make a host of its own")
     (tmp_path / "hosts").write_text(hosts + "\n")
-    program = "from batchbus_cli.access.home import Home; from batchbus_cli.launcher.nats import lay_out_here; "
+    program = "from batchbus_admin.access.home import Home; from batchbus_admin.launcher.nats import lay_out_here; "
     program += f"(home := Home()).create(); lay_out_here(home, {name!r}, '')"
     script = (
         f"hostname head; mount --bind {tmp_path}/hosts /etc/hosts; ip address add 10.9.8.7 dev lo; ip link set lo up"

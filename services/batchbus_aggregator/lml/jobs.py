@@ -11,7 +11,7 @@ from batchbus.lml.sheets import FOREIGN_JOBS, Rows, escaped
 from batchbus.model.job import Job, JobKey
 from batchbus.model.request import Request
 from batchbus_aggregator.lml.reasons import SlurmReasons
-from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.read_model import ReadModel
 from batchbus_aggregator.views import cpus_by_node
 
 # LLview goes on showing the last jobs that it saw if a snapshot has none.
@@ -58,11 +58,11 @@ class JobRows:
         self._requests: dict[int, str] = {}
         self._last_members: dict[int, int] = {}
 
-    def add(self, rows: Rows, picture: Picture) -> None:
-        self._follow_finished(picture)
-        now, reasons, room = picture.now, SlurmReasons(picture), _MOST_WAITING_MEMBERS
+    def add(self, rows: Rows, model: ReadModel) -> None:
+        self._follow_finished(model)
+        now, reasons, room = model.now, SlurmReasons(model), _MOST_WAITING_MEMBERS
         known, self._requests, self._last_members = self._known, {}, {}
-        jobs = [*_live(picture), *self.finished.values()]
+        jobs = [*_live(model), *self.finished.values()]
         if len(known) > 1.25 * len(jobs):
             known = self._known = {job: known[job] for job in jobs if job in known}
         for job in jobs:
@@ -101,9 +101,9 @@ class JobRows:
         number = str(self.number(job, index))
         return f"j{number}\t{number}\t{number}" + ("" if index == WHOLE else f"\t{job.id}\t{index}")
 
-    def _follow_finished(self, picture: Picture) -> None:
-        since = picture.now - _FINISHED_SECONDS
-        latest = picture.lately_finished(since, _MOST_FINISHED)
+    def _follow_finished(self, model: ReadModel) -> None:
+        since = model.now - _FINISHED_SECONDS
+        latest = model.lately_finished(since, _MOST_FINISHED)
         new = list(takewhile(lambda job: job.key not in self.finished, latest))
         jobs = [*self.finished.values(), *reversed(new)][-_MOST_FINISHED:]
         self.finished = {job.key: job for job in jobs if job.modified >= since}
@@ -169,9 +169,9 @@ def add_step(rows: Rows, job: Job, number: int) -> None:
     rows.add("step", f"s{number}", str(number), data)
 
 
-def _live(picture: Picture) -> Iterator[Job]:
-    members = (job for job in picture.state.running.values() if job.index != WHOLE)
-    return chain(picture.state.jobs.values(), picture.undecided.values(), members)
+def _live(model: ReadModel) -> Iterator[Job]:
+    members = (job for job in model.state.running.values() if job.index != WHOLE)
+    return chain(model.state.jobs.values(), model.undecided.values(), members)
 
 
 def _asked(request: Request) -> str:

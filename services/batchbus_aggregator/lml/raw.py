@@ -10,14 +10,14 @@ from batchbus.model.catalog import Queue
 from batchbus.model.node import Node
 from batchbus.model.reservation import Reservation
 from batchbus_aggregator.lml.jobs import JobRows, account_of, add_step, date
-from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.read_model import ReadModel
 
 _NODE_KEYS = "node\tid\tncores\tstate\tphysmem\tmemU\tavailmem\tgpus\tfeatures"
 
 
-def snapshot(picture: Picture, jobs: JobRows, accounts: bool = False) -> Rows:
+def snapshot(model: ReadModel, jobs: JobRows, accounts: bool = False) -> Rows:
     """With `accounts` it has steps and a usermap too, which LLview reads and the schema does not allow."""
-    state, now, rows = picture.state, picture.now, Rows()
+    state, now, rows = model.state, model.now, Rows()
     name, clock = state.catalog.name, time.strftime(SYSTEM_TIME, time.localtime(now))
     rows.add("system", "sys1", name, {"hostname": name, "type": "Cluster", "system_time": clock})
     reserved = {track for reservation in state.calendar.live.values() for track in reservation.held_at(now)}
@@ -25,7 +25,7 @@ def snapshot(picture: Picture, jobs: JobRows, accounts: bool = False) -> Rows:
     rows[_NODE_KEYS] = [
         f"nd{n}\t{_node(node, node.name in reserved)}" for n, node in enumerate(state.nodes.values(), 1)
     ]
-    jobs.add(rows, picture)
+    jobs.add(rows, model)
     for reservation in state.calendar.live.values():
         if data := _reservation(reservation, now):
             rows.add("reservation", f"r{reservation.id}", f"R{reservation.id}", data)
@@ -33,7 +33,7 @@ def snapshot(picture: Picture, jobs: JobRows, accounts: bool = False) -> Rows:
         if not queue.route_to:
             rows.add("class", f"c{number}", queue.name, _class(queue))
     if accounts:
-        _add_accounts(rows, picture, jobs)
+        _add_accounts(rows, model, jobs)
     return rows
 
 
@@ -86,15 +86,15 @@ def _class(queue: Queue) -> dict[str, object]:
     return data
 
 
-def _add_accounts(rows: Rows, picture: Picture, jobs: JobRows) -> None:
-    for job in chain(picture.state.running.values(), jobs.finished.values()):
+def _add_accounts(rows: Rows, model: ReadModel, jobs: JobRows) -> None:
+    for job in chain(model.state.running.values(), jobs.finished.values()):
         add_step(rows, job, jobs.number(job, job.index))
     projects: defaultdict[str, set[str]] = defaultdict(set)
-    for job in chain(picture.live_jobs(), jobs.finished.values()):
+    for job in chain(model.live_jobs(), jobs.finished.values()):
         projects[job.origin.user].add(account_of(job))
-    for project, users in picture.state.catalog.projects.items():
+    for project, users in model.state.catalog.projects.items():
         for user in users or ():
             projects[user].add(project)
     for number, (user, names) in enumerate(sorted(projects.items()), 1):
-        data = {"id": user, "wsaccount": user, "projects": ",".join(sorted(names)), "ts": int(picture.now)}
+        data = {"id": user, "wsaccount": user, "projects": ",".join(sorted(names)), "ts": int(model.now)}
         rows.add("usermap", f"U{number}", user, data)

@@ -3,7 +3,7 @@
 from batchbus.feasibility import pending_reasons
 from batchbus.feasibility.eligibility import limit_obstacle, over_quota, own_obstacle
 from batchbus.model.job import Job
-from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.read_model import ReadModel
 from batchbus_aggregator.views import JobViews
 
 _NODE_LOOKS = 20_000
@@ -17,7 +17,7 @@ _WORDS: dict[type, str] = {
     pending_reasons.SiteRequirements: "QOSResourceLimit",
     pending_reasons.NotInProject: "InvalidAccount",
     pending_reasons.NoMatch: "BadConstraints",
-    pending_reasons.BehindHold: "Priority",
+    pending_reasons.BehindTopJob: "Priority",
     pending_reasons.NotBegun: "Reservation",
     pending_reasons.ReservationFull: "Resources",
     pending_reasons.Reserved: "ReqNodeNotAvail",
@@ -31,10 +31,10 @@ _WORDS: dict[type, str] = {
 class SlurmReasons:
     """For one snapshot. A reason that lies in the nodes takes a look at all of them, so only so many are sought."""
 
-    def __init__(self, picture: Picture) -> None:
-        self._picture = picture
-        self._views = JobViews(picture)
-        self._looks = _NODE_LOOKS // (len(picture.state.nodes) + 10)
+    def __init__(self, model: ReadModel) -> None:
+        self._model = model
+        self._views = JobViews(model)
+        self._looks = _NODE_LOOKS // (len(model.state.nodes) + 10)
         self._shared: dict[tuple[str, str, str, str], str] = {}
 
     def of(self, job: Job) -> str:
@@ -42,18 +42,18 @@ class SlurmReasons:
         try:
             return self._of(job)
         except Exception as error:
-            self._picture.on_fault("view", f"job {job.id} is shown without its reason", error)
+            self._model.on_fault("view", f"job {job.id} is shown without its reason", error)
             return "None\tQUEUED_ACTIVE"
 
     def _of(self, job: Job) -> str:
-        picture = self._picture
+        model = self._model
         if job.holds:
             return "JobHeldUser\tUSER_ON_HOLD" if job.holds == "u" else "JobHeldAdmin\tSYSTEM_ON_HOLD"
-        if own := own_obstacle(job, picture.now):
+        if own := own_obstacle(job, model.now):
             word = _WORDS.get(type(own), "None")
-        elif job.id in picture.undecided:
+        elif job.id in model.undecided:
             word = "None"
-        elif picture.state.hold and picture.state.hold.job == job.id:
+        elif model.state.top_job and model.state.top_job.job == job.id:
             word = "Resources"
         else:
             key = job.origin.user, job.spec.project, job.request.queue, job.request.shape
@@ -61,14 +61,14 @@ class SlurmReasons:
         return f"{word}\t{'SYSTEM_ON_HOLD' if job.unmet else 'QUEUED_ACTIVE'}"
 
     def _find(self, job: Job) -> str:
-        state = self._picture.state
+        state = self._model.state
         # What whole nodes cost under a quota takes a look at the nodes too.
         costly = job.request.exclusive and state.quotas.accounts(job)
-        limit = over_quota(state, job, job.request.usage) if costly else limit_obstacle(state, job, self._picture.now)
+        limit = over_quota(state, job, job.request.usage) if costly else limit_obstacle(state, job, self._model.now)
         if limit:
             return _WORDS.get(type(limit), "None")
         if self._looks:
             self._looks -= 1
             return _WORDS.get(type(self._views.reason(job)), "None")
         # Slurm says the same of every job behind the first that it could not start.
-        return "Priority" if state.hold else "Resources"
+        return "Priority" if state.top_job else "Resources"

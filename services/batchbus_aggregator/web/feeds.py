@@ -8,13 +8,13 @@ import msgspec
 from msgspec import Struct
 
 from batchbus.refusal import Refused
-from batchbus_aggregator.picture import Picture
-from batchbus_aggregator.web.audience import Audience
+from batchbus_aggregator.read_model import ReadModel
+from batchbus_aggregator.web.cpu_budget import CpuBudget
 from batchbus_aggregator.web.forecast import Forecast
-from batchbus_aggregator.web.pacing import Budget
 from batchbus_aggregator.web.panels import job, jobs, nodes, quotas, summary, timeline, utilisation
 from batchbus_aggregator.web.panels.reading import Reading
 from batchbus_aggregator.web.query import Query
+from batchbus_aggregator.web.subscribers import Subscribers
 from batchbus_aggregator.web.ticks import Current, changes
 
 _STALE_SECONDS = 10
@@ -57,7 +57,7 @@ class Feed:
         async def keep_fresh() -> None:
             await work(self)
 
-        self.audience = Audience(keep_fresh, on_empty)
+        self.subscribers = Subscribers(keep_fresh, on_empty)
 
     def publish(self, latest: bytes) -> None:
         if latest != self.latest:
@@ -68,9 +68,9 @@ class Feed:
 
 class Feeds:
     def __init__(self, current: Current) -> None:
-        self._budget = Budget()
+        self._budget = CpuBudget()
         # Or one long sum over history would stop every other panel until it was paid for.
-        self._history_budget = Budget()
+        self._history_budget = CpuBudget()
         self._current = current
         self._forecast = Forecast(current, self._budget)
         self._feeds: dict[tuple[Panel, Query], Feed] = {}
@@ -81,7 +81,7 @@ class Feeds:
         with ExitStack() as stack:
             feeds = [self._feed(panel, query) for panel in (_SUMMARY, *_PANELS[query.view])]
             for feed in feeds:
-                stack.enter_context(feed.audience.joined())
+                stack.enter_context(feed.subscribers.joined())
                 feed.viewers.add(news)
                 stack.callback(feed.viewers.discard, news)
             yield feeds
@@ -97,18 +97,18 @@ class Feeds:
         estimates = panel.estimates and query.state not in jobs.OVER
         with ExitStack() as stack:
             if estimates:
-                stack.enter_context(self._forecast.audience.joined())
-            async for picture in changes(self._current, _STALE_SECONDS, lambda: estimates and self._forecast.version):
-                feed.publish(await self._built(panel, picture, query, urgent=not feed.latest))
+                stack.enter_context(self._forecast.subscribers.joined())
+            async for model in changes(self._current, _STALE_SECONDS, lambda: estimates and self._forecast.version):
+                feed.publish(await self._built(panel, model, query, urgent=not feed.latest))
                 await asyncio.sleep(panel.rest)
 
-    async def _built(self, panel: Panel, picture: Picture, query: Query, urgent: bool) -> bytes:
+    async def _built(self, panel: Panel, model: ReadModel, query: Query, urgent: bool) -> bytes:
         async with self._budget.stint(urgent) as stint:
             try:
-                reading = Reading(picture, query, stint, self._forecast, self._history_budget)
+                reading = Reading(model, query, stint, self._forecast, self._history_budget)
                 return event(panel.name, await panel.build(reading))
             except Refused as refused:
                 return event(panel.name, {"error": str(refused)})
             except Exception as error:
-                picture.on_fault("view", f"the web page lacks its panel {panel.name}", error)
+                model.on_fault("view", f"the web page lacks its panel {panel.name}", error)
                 return event(panel.name, {"error": "This could not be worked out. The aggregator's log says why."})

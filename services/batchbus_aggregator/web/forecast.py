@@ -4,9 +4,9 @@ import asyncio
 
 from batchbus.model.job import Job
 from batchbus_aggregator.explaining import LookAhead
-from batchbus_aggregator.picture import Picture
-from batchbus_aggregator.web.audience import Audience
-from batchbus_aggregator.web.pacing import SHARE, Budget, Stint
+from batchbus_aggregator.read_model import ReadModel
+from batchbus_aggregator.web.cpu_budget import SHARE, CpuBudget, Stint
+from batchbus_aggregator.web.subscribers import Subscribers
 from batchbus_aggregator.web.ticks import Current, changes
 
 _MOST_SECONDS = 3.0
@@ -17,8 +17,8 @@ _KEPT_SECONDS = 60
 
 
 class Forecast:
-    def __init__(self, current: Current, budget: Budget) -> None:
-        self.audience = Audience(self._keep_fresh, self._forget_later)
+    def __init__(self, current: Current, budget: CpuBudget) -> None:
+        self.subscribers = Subscribers(self._keep_fresh, self._forget_later)
         self.latest: LookAhead | None = None
         self.version = 0
         self._current, self._budget = current, budget
@@ -30,21 +30,21 @@ class Forecast:
     async def _keep_fresh(self) -> None:
         if self._forgetting:
             self._forgetting.cancel()
-        async for picture in changes(self._current, _STALE_SECONDS):
-            if not any(tally.waiting for tally in picture.state.shares.users.values()):
+        async for model in changes(self._current, _STALE_SECONDS):
+            if not any(tally.waiting for tally in model.state.shares.users.values()):
                 self._publish(None)
                 continue
             async with self._budget.stint() as stint:
                 try:
-                    await self._look_ahead(picture, stint)
+                    await self._look_ahead(model, stint)
                 except Exception as error:
-                    picture.on_fault("view", "the web page has no estimates", error)
+                    model.on_fault("view", "the web page has no estimates", error)
                     self._publish(None)
             # Or it would take half of the budget for ever.
             await asyncio.sleep(stint.spent / SHARE)
 
-    async def _look_ahead(self, picture: Picture, stint: Stint) -> None:
-        ahead, first, shown = LookAhead(picture), self.latest is None, 0.0
+    async def _look_ahead(self, model: ReadModel, stint: Stint) -> None:
+        ahead, first, shown = LookAhead(model), self.latest is None, 0.0
         for _ in ahead.steps():
             if stint.spent > _MOST_SECONDS:
                 break

@@ -1,25 +1,25 @@
-"""The picture, each time that it is worth another look."""
+"""The read model, each time that it is worth another look."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.read_model import ReadModel
 
-Current = Callable[[], Awaitable[Picture]]
+Current = Callable[[], Awaitable[ReadModel]]
 _TICK_SECONDS = 0.25
 
 
 async def changes(
     current: Current, stale_seconds: float, also: Callable[[], object] = lambda: None
-) -> AsyncIterator[Picture]:
+) -> AsyncIterator[ReadModel]:
     """At once, and then when it or `also` has changed. Time alone changes reasons and usage, if slowly."""
     seen, stale = None, 0.0
     while True:
-        picture = await current()
-        version = picture.position, picture.last_id, tuple(picture.services.values()), also()
+        model = await current()
+        version = model.position, model.last_id, tuple(model.services.values()), also()
         if version != seen or time.monotonic() > stale:
-            yield picture
+            yield model
             seen, stale = version, time.monotonic() + stale_seconds
         # All wake together, and so share one look-up of the streams' ends.
         await asyncio.sleep(_TICK_SECONDS - time.monotonic() % _TICK_SECONDS)

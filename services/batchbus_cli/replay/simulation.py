@@ -20,7 +20,7 @@ from batchbus.site.rules import Facts
 from batchbus.state.cluster import State
 from batchbus_cli.replay.trace import Arrival
 from batchbus_negotiator.core import Negotiator
-from batchbus_router.attributes import charged_project
+from batchbus_router.job_options import charged_project
 from batchbus_router.routing import Ask, Routing
 
 _NODE = "machine"
@@ -79,7 +79,7 @@ def simulate(arrivals: list[Arrival], cpus: int, catalog: Catalog, progress: Cal
                 arrival = replace(arrival, run=min(arrival.run, event.walltime or math.inf))
                 result.runs.append((arrival, now))
                 heapq.heappush(ends, (now + arrival.run, event.job))
-        negotiator.dispatch.errands.clear()
+        negotiator.dispatch.pending.clear()
     result.never_started = len(waiting)
     return result
 

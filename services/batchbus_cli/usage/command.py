@@ -14,8 +14,9 @@ import click
 
 from batchbus.refusal import Code, Refused, printable, quoted
 from batchbus.units import format_duration, parse_duration
+from batchbus_admin.console import note
 from batchbus_cli.gate import Gate
-from batchbus_cli.output import json_option, note, report, table
+from batchbus_cli.output import json_option, report, table
 from batchbus_cli.usage.daily_log import days_to_write, ended_in, print_log, write_days
 from batchbus_cli.usage.swf import trace_lines
 

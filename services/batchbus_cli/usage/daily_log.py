@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from batchbus_admin.console import note
 from batchbus_cli.gate import Gate
-from batchbus_cli.output import note
 from batchbus_cli.usage.pbs_log import Records, log_lines, records_of
 
 if TYPE_CHECKING:

@@ -53,7 +53,7 @@ class Expression:
         return f"Expression({self.text!r})"
 
 
-class Budget:
+class CpuBudget:
     """What one evaluation has left, and what it is in the middle of."""
 
     __slots__ = ("depth", "open_references", "programs", "steps")
@@ -86,15 +86,15 @@ class Scope:
     reaches_target = True
     # `ad.name` stops at this ad. Set for a caller's dict, or an unset `env.USER` would give the job's `user`.
     sealed = False
-    _budget: Budget | None = None
+    _budget: CpuBudget | None = None
 
     def __init__(self, ad: Mapping[str, Any], target: Mapping[str, Any] | None) -> None:
         self.ad = ad
         self.target = target
 
-    def budget(self) -> Budget:
+    def budget(self) -> CpuBudget:
         if self._budget is None:
-            self._budget = Budget(self.ad)
+            self._budget = CpuBudget(self.ad)
         return self._budget
 
     def spend(self, steps: int) -> None:

@@ -1,4 +1,4 @@
-"""What a job may take now without being in the way of a reservation or the backfill hold, and when else it fits."""
+"""What a job may take now without being in the way of a reservation or the top job, and when else it fits."""
 
 import math
 from bisect import bisect_left
@@ -8,16 +8,16 @@ from collections.abc import Collection, Mapping
 from msgspec import Struct
 
 from batchbus.feasibility.matchmaking import matching
-from batchbus.model.job import NO_LIMIT, BackfillHold, Job
+from batchbus.model.job import NO_LIMIT, Job, TopJob
 from batchbus.model.node import Node
 from batchbus.model.request import Request, Slot
 from batchbus.model.reservation import POOL, Reservation, Track
-from batchbus.model.timeline import Steps
+from batchbus.model.timeline import Timeline
 from batchbus.placement.first_fit import free_room, place
 from batchbus.placement.slot_search import Limit, Window, find, room_over
 from batchbus.state.cluster import State
 
-# Longer than any hold is away.
+# Longer than any top job's start is away.
 _FOR_EVER = 4 * NO_LIMIT
 _FEW_NODES = 32
 _LONGEST_SHRUNK = 5 * 365 * 86400
@@ -37,8 +37,8 @@ def pool_free(state: State, name: str) -> int:
     return (resource.available if resource else 0) - state.pool_used[name]
 
 
-def pool_timeline(state: State) -> Steps:
-    steps = state.calendar.tracks.get(POOL, Steps()).copy()
+def pool_timeline(state: State) -> Timeline:
+    steps = state.calendar.tracks.get(POOL, Timeline()).copy()
     for job in state.running.values() if +state.pool_used else ():
         if job.run and job.request.pooled and not job.request.reservation:
             steps.add(-math.inf, job.run.end, job.request.pooled)
@@ -50,7 +50,7 @@ def nodes_to_try(state: State, job: Job) -> Collection[Node]:
     request = job.request
     nodes: Collection[Node] = state.open_nodes if request.all_need_cpus else state.nodes.values()
     if len(nodes) > _FEW_NODES and request.all_need_cpus and len(request.chunks) == 1:
-        nodes = state.shortlists.nodes_for(request.chunks[0], request.kinds[0], request.place.scattered, nodes)
+        nodes = state.node_index.nodes_for(request.chunks[0], request.kinds[0], request.place.scattered, nodes)
     nodes = matching(state, job, nodes)
     return smallest_first(nodes) if job.request.exclusive else nodes
 
@@ -122,23 +122,23 @@ def clear_until(state: State, job: Job, start: float, end: float) -> bool:
 
 
 class Outlook:
-    """The timelines as of one moment, with the backfill hold on them if there is one."""
+    """The timelines as of one moment, with the top job on them if there is one."""
 
-    def __init__(self, state: State, now: float, hold: BackfillHold | None = None) -> None:
+    def __init__(self, state: State, now: float, top_job: TopJob | None = None) -> None:
         self._state = state
         self._now = now
-        self._hold = hold
+        self._top_job = top_job
         self._held: dict[str, dict[str, int]] = {}
-        self._with_hold: dict[str, tuple[Steps, Steps]] = {}
-        if hold:
-            self._request = state.jobs[hold.job].request
-            # A hold whose time has come, behind a job that is slow to go, is still to be kept.
-            self._span = hold.start, max(hold.start, now) + _duration(self._request)
-            self._held = state.taken(self._request, hold.slots)
+        self._with_top_job: dict[str, tuple[Timeline, Timeline]] = {}
+        if top_job:
+            self._request = state.jobs[top_job.job].request
+            # A top job whose time has come, behind a job that is slow to go, still keeps its room.
+            self._span = top_job.start, max(top_job.start, now) + _duration(self._request)
+            self._held = state.taken(self._request, top_job.slots)
 
     def fit(self, job: Job) -> Fit | None:
         request = job.request
-        if not (anywhere := fit_now(self._state, job)) or not (self._hold or self._state.calendar.live):
+        if not (anywhere := fit_now(self._state, job)) or not (self._top_job or self._state.calendar.live):
             return anywhere
         if slots := self._place(job, request.walltime or _FOR_EVER):
             return Fit(slots, request.walltime)
@@ -148,7 +148,7 @@ class Outlook:
         longest = times[bisect_left(times, True, key=lambda seconds: not self._place(job, seconds)) - 1]
         return Fit(self._place(job, longest) or [], longest)
 
-    def earliest(self, job: Job) -> BackfillHold | None:
+    def earliest(self, job: Job) -> TopJob | None:
         """If every running job uses all of its time."""
         state, request = self._state, job.request
         # Nodes that are busy until then come first, which leaves the idle ones to other jobs.
@@ -161,17 +161,17 @@ class Outlook:
             limits,
             Window(self._now, math.inf, _duration(request)),
         )
-        return found and BackfillHold(job.id, *found)
+        return found and TopJob(job.id, *found)
 
     def _place(self, job: Job, seconds: float) -> list[Slot] | None:
         state, request, at_present = self._state, job.request, free_room(job.request)
         start, end = self._now, self._now + seconds
-        before_hold = not self._hold or end <= self._hold.start
+        before_top_job = not self._top_job or end <= self._top_job.start
 
         def room(node: Node) -> Mapping[str, int] | None:
             free = at_present(node)
             if free is None or (
-                node.name not in state.calendar.tracks and (before_hold or node.name not in self._held)
+                node.name not in state.calendar.tracks and (before_top_job or node.name not in self._held)
             ):
                 return free
             later = room_over(request, node, self._timeline(node), start, end)
@@ -179,20 +179,20 @@ class Outlook:
 
         if request.pooled:
             pool = pool_timeline(state)
-            if self._hold:
+            if self._top_job:
                 pool.add(*self._span, self._request.pooled)
             if not pool.count(pool_size(state), request.pooled, 1, start, end, False)[0]:
                 return None
         return place(request, nodes_to_try(state, job), room)
 
-    def _timeline(self, node: Node) -> Steps:
+    def _timeline(self, node: Node) -> Timeline:
         steps = self._state.timeline(node)
         if node.name not in self._held:
             return steps
-        if node.name not in self._with_hold or self._with_hold[node.name][0] is not steps:
-            self._with_hold[node.name] = steps, steps.copy()
-            self._with_hold[node.name][1].add(*self._span, self._held[node.name])
-        return self._with_hold[node.name][1]
+        if node.name not in self._with_top_job or self._with_top_job[node.name][0] is not steps:
+            self._with_top_job[node.name] = steps, steps.copy()
+            self._with_top_job[node.name][1].add(*self._span, self._held[node.name])
+        return self._with_top_job[node.name][1]
 
 
 def _duration(request: Request) -> float:

@@ -6,7 +6,7 @@ from batchbus.feasibility.backfill import Outlook, fit_in_reservation, fit_now, 
 from batchbus.feasibility.matchmaking import cores_in_use, gives_error, matching, meeting_own, site_allows
 from batchbus.feasibility.pending_reasons import (
     ArrayFull,
-    BehindHold,
+    BehindTopJob,
     Depends,
     JobReason,
     LimitReason,
@@ -135,20 +135,20 @@ def shared_obstacle(state: State, job: Job, now: float) -> Reason:
     """The reason of a job that has no obstacle of its own."""
     if reason := never_runs(state, job) or limit_obstacle(state, job, now):
         return reason
-    request, hold = job.request, state.hold
+    request, top_job = job.request, state.top_job
     if reservation := state.calendar.live.get(request.reservation):
         if within := fit_in_reservation(state, reservation, job, now):
             return over_quota(state, job, state.usage(request, within.slots)) or Starting()
         return ReservationFull(reservation.id, ever=False)
     if anywhere := fit_now(state, job):
         # Whole nodes cost what they have, and those that it could get may be larger than the smallest.
-        fit = Outlook(state, now, hold).fit(job) or anywhere
+        fit = Outlook(state, now, top_job).fit(job) or anywhere
         if over := over_quota(state, job, state.usage(request, fit.slots)):
             return over
         if not Outlook(state, now).fit(job):
             return _in_the_way(state, job, {slot.node for slot in anywhere.slots}, now)
-        behind = hold and (state.catalog.policy == "fcfs" or not Outlook(state, now, hold).fit(job))
-        return BehindHold(hold) if hold and behind else Starting()
+        behind = top_job and (state.catalog.policy == "fcfs" or not Outlook(state, now, top_job).fit(job))
+        return BehindTopJob(top_job) if top_job and behind else Starting()
     usable = state.usable_nodes()
     if not usable:
         return NoNodes(len(state.nodes))

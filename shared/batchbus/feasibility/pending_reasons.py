@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from batchbus.ids import format_id
 from batchbus.model.catalog import Catalog
-from batchbus.model.job import NO_LIMIT, BackfillHold, Dependency, SystemHold
+from batchbus.model.job import NO_LIMIT, Dependency, SystemHold, TopJob
 from batchbus.model.resources import format_value
 from batchbus.placement.first_fit import Shortage
 from batchbus.refusal import printable
@@ -64,10 +64,10 @@ class NoMatch(Struct, frozen=True):
     error: bool
 
 
-class BehindHold(Struct, frozen=True):
+class BehindTopJob(Struct, frozen=True):
     """It fits now, but another job goes first."""
 
-    hold: BackfillHold
+    top_job: TopJob
 
 
 class NotBegun(Struct, frozen=True):
@@ -132,7 +132,9 @@ class NotKnown(Struct, frozen=True):
 
 JobReason = OnHold | Depends | NotBefore | ArrayFull
 LimitReason = QueueGone | QueueStopped | NotBegun | NotInProject | OverQuota | SiteRequirements
-RoomReason = PoolShort | NoMatch | NoNodes | NodesAway | NoRoom | TooIntricate | BehindHold | Reserved | ReservationFull
+RoomReason = (
+    PoolShort | NoMatch | NoNodes | NodesAway | NoRoom | TooIntricate | BehindTopJob | Reserved | ReservationFull
+)
 Reason = JobReason | LimitReason | RoomReason | ServiceDown | Starting | NotKnown
 
 
@@ -184,11 +186,15 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
                 "its requirements give an error, or take too many steps" if error else "no node meets its requirements"
             )
             never, text = True, f"{fault}: {printable(requirements[:200])}"
-        case BehindHold(hold) if catalog.policy == "fcfs":
-            text = f"jobs start in order, and job {format_id(hold.job, catalog.name)} is ahead of it"
-        case BehindHold(hold):
-            when = f"is planned for {clock(hold.start)}" if hold.start < NO_LIMIT else "waits for jobs with no walltime"
-            text = f"it would delay job {format_id(hold.job, catalog.name)}, which is next and {when}"
+        case BehindTopJob(top_job) if catalog.policy == "fcfs":
+            text = f"jobs start in order, and job {format_id(top_job.job, catalog.name)} is ahead of it"
+        case BehindTopJob(top_job):
+            when = (
+                f"is planned for {clock(top_job.start)}"
+                if top_job.start < NO_LIMIT
+                else "waits for jobs with no walltime"
+            )
+            text = f"it would delay job {format_id(top_job.job, catalog.name)}, which is next and {when}"
         case NotBegun(number, start):
             text = f"reservation R{number} " + (f"starts at {clock(start)}" if start else "is over")
         case ReservationFull(number, never):

@@ -9,7 +9,7 @@ from batchbus.ids import WHOLE, format_id
 from batchbus.messages.api.base import Problem
 from batchbus.messages.job_batch import Bundle
 from batchbus.model.catalog import Catalog
-from batchbus.model.job import BackfillHold, Origin, Outcome, Spec, Stop, SystemHold
+from batchbus.model.job import Origin, Outcome, Spec, Stop, SystemHold, TopJob
 from batchbus.model.node import Node
 from batchbus.model.request import Request, Slot
 from batchbus.model.reservation import Booking, Definition, Denial, Ending
@@ -225,8 +225,8 @@ class Started(Event):
     walltime: int | None = None
 
 
-class HoldMoved(Event):
-    hold: BackfillHold | None
+class TopJobChanged(Event, tag="HoldMoved"):
+    top_job: TopJob | None = field(name="hold")
 
 
 class Stopping(Event):
@@ -278,7 +278,7 @@ Decision = (
     | Altered
     | Held
     | Started
-    | HoldMoved
+    | TopJobChanged
     | Stopping
     | Signalled
     | Requeued

@@ -20,7 +20,7 @@ class Attempt(Struct, frozen=True, array_like=True, gc=False):
     number: int
 
 
-class Terms(Struct, frozen=True, omit_defaults=True, gc=False):
+class RunLimits(Struct, frozen=True, omit_defaults=True, gc=False):
     """All that can change while an attempt runs. The highest version counts."""
 
     version: int = 0
@@ -37,7 +37,7 @@ class Launch(Struct, frozen=True, array_like=True, gc=False):
     attempt: Attempt
     origin: Origin
     slots: list[Slot]
-    terms: Terms
+    terms: RunLimits
     rerun: bool = False
 
 
@@ -51,15 +51,15 @@ class Orders(Struct, frozen=True):
     scripts: NodeScripts = NodeScripts()
     launches: list[Launch] = []
     bundle: Bundle = field(default_factory=Bundle)  # An entry for each launch.
-    terms: list[tuple[Attempt, Terms]] = []
+    terms: list[tuple[Attempt, RunLimits]] = []
     forget: list[Attempt] = []
     store: str = ""
     # To a keeper that serves another store: it is to end and forget all attempts but these, and then join ours.
-    keep: list[tuple[Attempt, Terms]] | None = None
+    keep: list[tuple[Attempt, RunLimits]] | None = None
     term: str = ""  # The negotiator's.
 
 
-class Holding(Struct, frozen=True, array_like=True, gc=False):
+class AttemptStatus(Struct, frozen=True, array_like=True, gc=False):
     """A live attempt, with what it has used so far."""
 
     attempt: Attempt
@@ -74,7 +74,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
 
     incarnation: Remark
     results: list[tuple[Attempt, Outcome]] = []
-    holding: list[Holding] = []
+    holding: list[AttemptStatus] = []
     declared: Annotated[dict[Remark, Remark], Meta(max_length=200)] | None = None
     scripts: NodeScripts | None = None  # Those that it follows.
     health: Remark | None = None  # Why its health check fails. None until that is known.

@@ -37,7 +37,7 @@ class Effort:
 _UNLIMITED = Effort()
 
 
-class Indices:
+class IndexSet:
     __slots__ = ("_count", "_groups")
 
     def __init__(self, ranges: Iterable[range] = ()) -> None:
@@ -46,7 +46,7 @@ class Indices:
         self._count = sum(map(len, chain(*self._groups)))
 
     @classmethod
-    def union(cls, ranges: Iterable[range], effort: Effort = _UNLIMITED) -> "Indices":
+    def union(cls, ranges: Iterable[range], effort: Effort = _UNLIMITED) -> "IndexSet":
         ranges = sorted(filter(None, ranges), key=_START)
         if all(before[-1] < after.start for before, after in pairwise(ranges)):
             return cls(ranges)
@@ -70,8 +70,8 @@ class Indices:
     def ranges(self) -> list[range]:
         return list(chain(*self._groups))
 
-    def copy(self) -> "Indices":
-        twin = Indices()
+    def copy(self) -> "IndexSet":
+        twin = IndexSet()
         twin._groups, twin._count = self._groups.copy(), self._count
         return twin
 
@@ -85,14 +85,14 @@ class Indices:
         for group in self._groups[max(self._position(index), 0) :]:
             yield from heapq.merge(*_clipped(group, index + 1, _BEYOND))
 
-    def among(self, ranges: Iterable[range], effort: Effort = _UNLIMITED) -> "Indices":
+    def among(self, ranges: Iterable[range], effort: Effort = _UNLIMITED) -> "IndexSet":
         """Those of its indices that are in any of the ranges."""
         found = []
-        for other in Indices.union(ranges, effort).ranges:
+        for other in IndexSet.union(ranges, effort).ranges:
             for group in self._groups[self._touched_by(other)]:
                 effort.spend(len(group))
                 found += [_common(part, other) for part in group]
-        return Indices(found)
+        return IndexSet(found)
 
     def remove(self, index: int) -> None:
         """Of one that it has. The first is what every start of a member takes, so that has a short way."""

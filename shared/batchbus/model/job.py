@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from batchbus import limits
 from batchbus.ids import WHOLE, format_id
-from batchbus.model.index_set import Indices
+from batchbus.model.index_set import IndexSet
 from batchbus.model.request import Request, Slot
 
 DependencyKind = Literal["after", "afterok", "afternotok", "afterany"]
@@ -65,8 +65,8 @@ class ArraySpec(Struct, frozen=True, omit_defaults=True):
     max_running: int = 0
     index_suffix: bool = False  # As in Torque, each member's output files end in a dash and its index.
 
-    def indices(self) -> Indices:
-        return Indices.union(range(*part) for part in self.ranges)
+    def indices(self) -> IndexSet:
+        return IndexSet.union(range(*part) for part in self.ranges)
 
 
 class Spec(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -131,7 +131,7 @@ class Run(Struct, gc=False):
         return self.started + (NO_LIMIT if self.walltime is None else self.walltime)
 
 
-class BackfillHold(Struct, frozen=True):
+class TopJob(Struct, frozen=True):
     """Room that is kept for the next job in order, which starts by `start` if nothing else changes."""
 
     job: int
@@ -156,10 +156,12 @@ class Outcome(Struct, frozen=True, omit_defaults=True, gc=False):
 class Members(Struct):
     """An array's members. One has a record only once it starts."""
 
-    every: Indices
-    waiting: Indices
+    every: IndexSet
+    waiting: IndexSet
     running: "dict[int, Job]" = {}
-    requeued: dict[int, tuple[int, bool, int]] = {}  # The `attempts`, `rerun` and `mishaps` of members that wait again.
+    requeued: dict[
+        int, tuple[int, bool, int]
+    ] = {}  # The `attempts`, `rerun` and `node_failures` of members that wait again.
     began: float = 0.0
     failed: int = 0
     dropped: Outcome | None = None  # Why members ended without a start.
@@ -180,7 +182,7 @@ class Job(Struct, eq=False, gc=False):
     revision: int = 0
     attempts: int = 0
     rerun: bool = False  # An earlier attempt got as far as a process.
-    mishaps: int = 0  # Attempts that a node lost or turned away.
+    node_failures: int = 0  # Attempts that a node lost or turned away.
     unmet: set[Dependency] | None = None
     impossible: Dependency | None = None
     members: Members | None = None
@@ -207,7 +209,7 @@ class Job(Struct, eq=False, gc=False):
         job = Job(self.id, self.origin, self.spec, self.request, self.script, self.environment, self.modified, index)
         job.freed = self.freed
         if index in self.members.requeued:
-            job.attempts, job.rerun, job.mishaps = self.members.requeued[index]
+            job.attempts, job.rerun, job.node_failures = self.members.requeued[index]
         return job
 
     def copy(self) -> "Job":

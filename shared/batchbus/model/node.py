@@ -8,7 +8,7 @@ from batchbus.limits import LARGEST_NUMBER
 from batchbus.model.job import Job, JobKey
 from batchbus.model.request import LAYOUT
 from batchbus.model.resources import Resource, find
-from batchbus.model.timeline import Steps
+from batchbus.model.timeline import Timeline
 from batchbus.refusal import Code, Refused
 from batchbus.units import Value
 
@@ -32,7 +32,7 @@ class Node(Struct, eq=False):
     health: str = ""  # Why its health check fails.
     cgroups: bool = False
     changed: float = 0.0
-    timeline: Steps | None = None  # Kept by State.timeline.
+    timeline: Timeline | None = None  # Kept by State.timeline.
 
     @property
     def usable(self) -> bool:

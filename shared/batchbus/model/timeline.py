@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 Amounts = Mapping[str, int]
 
 
-class Steps:
+class Timeline:
     """`loads[name][i]` is in use from `times[i]` until the next time. The last step is always empty."""
 
     __slots__ = ("loads", "times")
@@ -16,8 +16,8 @@ class Steps:
         self.times: list[float] = [-math.inf]
         self.loads: dict[str, list[int]] = {}
 
-    def copy(self) -> "Steps":
-        twin = Steps()
+    def copy(self) -> "Timeline":
+        twin = Timeline()
         twin.times, twin.loads = self.times[:], {name: column[:] for name, column in self.loads.items()}
         return twin
 

@@ -11,7 +11,7 @@ _MOST_KINDS = 64
 _MOST_NEWS = 20_000
 
 
-class Shortlists:
+class NodeIndex:
     """A node leaves a list when it is found without room, and is back on all of them whenever it gains any."""
 
     def __init__(self) -> None:

@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from batchbus.model.node import Node
 from batchbus.model.request import Chunk, Request, Slot
-from batchbus.model.timeline import Amounts, Steps
+from batchbus.model.timeline import Amounts, Timeline
 from batchbus.placement.first_fit import fits, groups_of, mismatch, place
 
-Timeline = Callable[[Node], Steps]
+TimelineOf = Callable[[Node], Timeline]
 _KINDS_WATCHED = 6
 _CLOSE_NODE_TRIES = 2000
 
@@ -20,7 +20,7 @@ _CLOSE_NODE_TRIES = 2000
 class Limit(Struct, frozen=True, gc=False):
     """`needs` must fit under `capacity` on these steps. Each time that it does, up to `most`, counts `worth`."""
 
-    steps: Steps
+    steps: Timeline
     capacity: Amounts
     needs: Amounts
     most: int = 1
@@ -81,13 +81,13 @@ class _Watch:
             heapq.heappush(self._rises, (self._sign * rise, number))
 
 
-def room_over(request: Request, node: Node, steps: Steps, start: float, end: float) -> Mapping[str, int] | None:
+def room_over(request: Request, node: Node, steps: Timeline, start: float, end: float) -> Mapping[str, int] | None:
     room = steps.room(node.capacity, start, end)
     return None if request.exclusive and room.get("ncpus") != node.capacity.get("ncpus") else room
 
 
 def find(
-    request: Request, nodes: Collection[Node], timeline: Timeline, limits: Iterable[Limit], window: Window
+    request: Request, nodes: Collection[Node], timeline: TimelineOf, limits: Iterable[Limit], window: Window
 ) -> tuple[float, list[Slot]] | None:
     """`limits` are totals that the whole request must also keep within."""
     found = (_find(request, group, timeline, limits, window) for group in groups_of(request, nodes))
@@ -95,7 +95,7 @@ def find(
 
 
 def _find(
-    request: Request, nodes: Collection[Node], timeline: Timeline, limits: Iterable[Limit], window: Window
+    request: Request, nodes: Collection[Node], timeline: TimelineOf, limits: Iterable[Limit], window: Window
 ) -> tuple[float, list[Slot]] | None:
     def on_nodes(chunk: Chunk) -> _Watch:
         return _Watch(lambda: _node_limits(request, chunk, nodes, timeline), chunk.count, window)
@@ -145,7 +145,7 @@ def _to_watch(request: Request) -> list[Chunk]:
     return chunks[:_KINDS_WATCHED]
 
 
-def _node_limits(request: Request, chunk: Chunk, nodes: Collection[Node], timeline: Timeline) -> list[Limit]:
+def _node_limits(request: Request, chunk: Chunk, nodes: Collection[Node], timeline: TimelineOf) -> list[Limit]:
     most = 1 if request.place.scattered else chunk.count
     if chunk.wants or chunk.avoids:
         nodes = [node for node in nodes if not mismatch(chunk, node)]

@@ -12,7 +12,7 @@ from batchbus.model.node import Node
 from batchbus.model.normalise import share_of
 from batchbus.model.request import Request, Slot
 from batchbus.model.reservation import POOL, Booking, Reservation, Track, plan_track, user_track
-from batchbus.model.timeline import Steps
+from batchbus.model.timeline import Timeline
 from batchbus.placement.first_fit import place
 from batchbus.placement.slot_search import Limit, Window, find, room_over
 from batchbus.state.cluster import State
@@ -40,16 +40,16 @@ class Plan:
         self.nodes: Collection[Node] = state.usable_nodes()
         self.with_user_caps = True
         self.familiar: Mapping[Track, Mapping[str, int]] = {}  # Room that is taken first, if it will do.
-        self._changed: dict[Track, Steps] = {}
+        self._changed: dict[Track, Timeline] = {}
 
-    def steps(self, track: Track) -> Steps:
+    def steps(self, track: Track) -> Timeline:
         if track in self._changed:
             return self._changed[track]
         if isinstance(track, str):
             return self.state.timeline(self.state.nodes[track])
-        return pool_timeline(self.state) if track == POOL else self.state.calendar.tracks.get(track) or Steps()
+        return pool_timeline(self.state) if track == POOL else self.state.calendar.tracks.get(track) or Timeline()
 
-    def timeline(self, node: Node) -> Steps:
+    def timeline(self, node: Node) -> Timeline:
         return self._changed.get(node.name) or self.state.timeline(node)
 
     def book(self, reservation: Reservation, bookings: Iterable[Booking], sign: int = 1) -> None:

@@ -1,4 +1,4 @@
-"""The jobs that have nothing of their own in their way, in lines of jobs that are alike."""
+"""The jobs that have nothing of their own in their way, in classes of jobs that are alike."""
 
 import heapq
 from collections import defaultdict
@@ -8,7 +8,7 @@ from msgspec import Struct
 from batchbus.model.job import Job
 
 
-class Line(Struct, eq=False):
+class JobClass(Struct, eq=False):
     """Jobs with the same owner, project, priority and request. If the oldest cannot start, none can."""
 
     key: tuple[str, str, int, int]
@@ -18,63 +18,63 @@ class Line(Struct, eq=False):
     parked_on: object = None
 
 
-class Lines:
-    """A line that cannot start until some one thing changes is parked on that thing, and costs nothing meanwhile."""
+class JobClasses:
+    """A class that cannot start until some one thing changes is parked on that thing, and costs nothing meanwhile."""
 
     def __init__(self) -> None:
-        self.awake: dict[Line, None] = {}
-        self._lines: dict[tuple[str, str, int, int], Line] = {}
-        self._line_of: dict[int, Line] = {}
-        self.parked: defaultdict[object, dict[Line, None]] = defaultdict(dict)
+        self.awake: dict[JobClass, None] = {}
+        self._classes: dict[tuple[str, str, int, int], JobClass] = {}
+        self._class_of: dict[int, JobClass] = {}
+        self.parked: defaultdict[object, dict[JobClass, None]] = defaultdict(dict)
 
     def put(self, job: Job) -> bool:
         """True if that may let a job start."""
         key = job.origin.user, job.spec.project, job.spec.priority, id(job.request)
-        if (line := self._line_of.get(job.id)) and line.key == key:
+        if (job_class := self._class_of.get(job.id)) and job_class.key == key:
             return False
         left = self.remove(job)
-        if (line := self._lines.get(key)) is None:
-            line = self._lines[key] = Line(key, job)
-            self.awake[line] = None
-        heapq.heappush(line.numbers, job.id)
-        line.jobs[job.id] = job
-        self._line_of[job.id] = line
-        if job.id < line.head.id:
-            line.head = job
-        return left or line.parked_on is None
+        if (job_class := self._classes.get(key)) is None:
+            job_class = self._classes[key] = JobClass(key, job)
+            self.awake[job_class] = None
+        heapq.heappush(job_class.numbers, job.id)
+        job_class.jobs[job.id] = job
+        self._class_of[job.id] = job_class
+        if job.id < job_class.head.id:
+            job_class.head = job
+        return left or job_class.parked_on is None
 
     def remove(self, job: Job) -> bool:
-        """True if that may let a job start, as this one may have had the backfill hold."""
-        if (line := self._line_of.pop(job.id, None)) is None:
+        """True if that may let a job start, as this one may have been the top job."""
+        if (job_class := self._class_of.pop(job.id, None)) is None:
             return False
-        del line.jobs[job.id]
-        if not line.jobs:
-            del self._lines[line.key]
-            self._drop(line)
-        elif job is line.head:
-            while line.numbers[0] not in line.jobs:
-                heapq.heappop(line.numbers)
-            line.head = line.jobs[line.numbers[0]]
-        return line.parked_on is None
+        del job_class.jobs[job.id]
+        if not job_class.jobs:
+            del self._classes[job_class.key]
+            self._drop(job_class)
+        elif job is job_class.head:
+            while job_class.numbers[0] not in job_class.jobs:
+                heapq.heappop(job_class.numbers)
+            job_class.head = job_class.jobs[job_class.numbers[0]]
+        return job_class.parked_on is None
 
-    def park(self, line: Line, cause: object) -> None:
-        del self.awake[line]
-        self.parked[cause][line] = None
-        line.parked_on = cause
+    def park(self, job_class: JobClass, cause: object) -> None:
+        del self.awake[job_class]
+        self.parked[cause][job_class] = None
+        job_class.parked_on = cause
 
     def wake(self, cause: object) -> None:
-        for line in self.parked.pop(cause, ()):
-            line.parked_on = None
-            self.awake[line] = None
+        for job_class in self.parked.pop(cause, ()):
+            job_class.parked_on = None
+            self.awake[job_class] = None
 
     def wake_all(self) -> None:
         for cause in list(self.parked):
             self.wake(cause)
 
-    def _drop(self, line: Line) -> None:
-        if line.parked_on is None:
-            del self.awake[line]
+    def _drop(self, job_class: JobClass) -> None:
+        if job_class.parked_on is None:
+            del self.awake[job_class]
             return
-        del self.parked[line.parked_on][line]
-        if not self.parked[line.parked_on]:
-            del self.parked[line.parked_on]
+        del self.parked[job_class.parked_on][job_class]
+        if not self.parked[job_class.parked_on]:
+            del self.parked[job_class.parked_on]

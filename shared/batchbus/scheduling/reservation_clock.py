@@ -14,16 +14,16 @@ from batchbus.model.request import Request
 from batchbus.model.reservation import POOL, Reservation
 from batchbus.reserving.proposing import maintenance_bookings
 from batchbus.scheduling.blame import Blame
-from batchbus.scheduling.transaction import Decisions
+from batchbus.scheduling.transaction import Transaction
 
 _AGAIN_SECONDS = 1
 
 
-class Timekeeper:
-    def __init__(self, decisions: Decisions, set_aside: Container[int]) -> None:
+class ReservationClock:
+    def __init__(self, transaction: Transaction, set_aside: Container[int]) -> None:
         self._set_aside = set_aside
-        self._decisions = decisions
-        self._state = state = decisions.state
+        self._transaction = transaction
+        self._state = state = transaction.state
         self._due = dict.fromkeys(state.calendar.live, -math.inf)
         self._times = [(-math.inf, number) for number in sorted(state.calendar.live)]
         self._maintenance: set[int] = set()
@@ -39,7 +39,7 @@ class Timekeeper:
 
     def keep_time(self) -> bool:
         """True if any reservation's time came."""
-        now, numbers = self._decisions.now, []
+        now, numbers = self._transaction.now, []
         while self.next_time() <= now:
             time, number = heapq.heappop(self._times)
             if self._due.get(number) == time:
@@ -62,17 +62,17 @@ class Timekeeper:
 
     def _in_doubt(self, number: int) -> bool:
         """Whether a booking has begun or ended only if the clock is right."""
-        certain, now = self._decisions.certain, self._decisions.now
+        certain, now = self._transaction.certain, self._transaction.now
         reservation = self._state.calendar.live.get(number)
         return certain < now and reservation is not None and (reservation.next_change(certain) or math.inf) <= now
 
     def _act_on(self, number: int) -> None:
         self._refresh_maintenance(number)
         if reservation := self._state.calendar.live.get(number):
-            if change := reservation.next_change(self._decisions.now):
+            if change := reservation.next_change(self._transaction.now):
                 self.look_at(number, change)
             else:
-                self._decisions.make(events.Unbooked(number, "finished", "its time is over"))
+                self._transaction.make(events.Unbooked(number, "finished", "its time is over"))
         self._turn_out(number)
 
     def nodes_changed(self) -> None:
@@ -88,7 +88,7 @@ class Timekeeper:
         self._maintenance.add(number)
         bookings = maintenance_bookings(self._state, reservation.definition)
         if isinstance(bookings, list) and bookings != reservation.bookings:
-            self._decisions.make(events.Rebooked(number, bookings, "a node joined or changed, and is held whole too"))
+            self._transaction.make(events.Rebooked(number, bookings, "a node joined or changed, and is held whole too"))
 
     def review(self, job: Job, waits: bool) -> None:
         """Notes which reservation a job waits in, if any. That may have ended while the job was on its way."""
@@ -106,11 +106,11 @@ class Timekeeper:
 
     def _turn_out(self, number: int) -> None:
         state, reservation = self._state, self._state.calendar.live.get(number)
-        left = reservation.held_at(self._decisions.now) if reservation else {}
+        left = reservation.held_at(self._transaction.now) if reservation else {}
         active = bool(left)
         for job in list(state.reserved_jobs.get(number, ())):
             assert job.run
-            if reservation and job.run.started > self._decisions.now:
+            if reservation and job.run.started > self._transaction.now:
                 continue  # The clock was put back, to before its reservation began.
             take_from(left, job)
             # A node that is taken offline keeps its jobs, though the reservation has moved off it.
@@ -123,7 +123,7 @@ class Timekeeper:
                 self._expire(job, number)
 
     def _expire(self, job: Job, number: int) -> None:
-        by, make = f"the end of R{number}", self._decisions.make
+        by, make = f"the end of R{number}", self._transaction.make
         if job.run and job.run.stop and not job.run.stop.rerun:
             return
         if request := self._moved(job):
@@ -131,11 +131,11 @@ class Timekeeper:
         elif job.run:
             make(events.Stopping(job.id, Stop(by), job.index))
         else:
-            self._decisions.end_unstarted(job, Outcome("deleted", None, by))
+            self._transaction.end_unstarted(job, Outcome("deleted", None, by))
 
     def _moved(self, job: Job) -> Request | None:
         """The job's request in the queue that the site names, if it fits there. One that runs must fit where it is."""
-        state, now = self._state, self._decisions.now
+        state, now = self._state, self._transaction.now
         queue = state.catalog.queues.get(state.catalog.reservations.move_to)
         if queue is None or not queue.enabled or not queue.admits(job.origin.user):
             return None
@@ -153,7 +153,7 @@ class Timekeeper:
 
     def _clear_nodes(self, reservation: Reservation) -> None:
         """A job that is on its way out loses the rest of its grace if it is in the way."""
-        now = self._decisions.now
+        now = self._transaction.now
         left = reservation.held_at(now)
         for job in self._state.reserved_jobs.get(reservation.id, ()):
             take_from(left, job)
@@ -164,4 +164,4 @@ class Timekeeper:
                     run, outsider = job.run, job.request.reservation != reservation.id
                     if run and outsider and (run.stop or run.end <= now) and signal.SIGKILL not in run.signals:
                         by = f"the start of R{reservation.id}"
-                        self._decisions.make(events.Signalled(job.id, int(signal.SIGKILL), by, job.index))
+                        self._transaction.make(events.Signalled(job.id, int(signal.SIGKILL), by, job.index))

@@ -12,7 +12,7 @@ def system_hold(job: Job, why: SystemHold) -> events.Held:
     return events.Held(job.id, job.holds.removesuffix("s") + "s", "batchbus", why)
 
 
-class Decisions:
+class Transaction:
     def __init__(self, state: State | None = None) -> None:
         self.state = state or State()
         self.state.on_change = self._note

@@ -31,7 +31,7 @@ _FOREIGN = {
 }
 
 
-class Draft(Struct):
+class RequestBuilder(Struct):
     """A request that rules may still change. `select` is the user's own text, if there is one."""
 
     pieces: list[Piece]
@@ -75,7 +75,7 @@ def _about(name: str) -> Iterator[None]:
         raise
 
 
-def build(asked: dict[str, str], queue: Queue, catalog: Catalog) -> Draft:
+def build(asked: dict[str, str], queue: Queue, catalog: Catalog) -> RequestBuilder:
     resources = catalog.resources
     texts = {name: text for name, text in asked.items() if text or name == "select"}
     forms = {name: texts.pop(name) for name in _FORMS if name in texts and (name != "procs" or name not in resources)}
@@ -89,7 +89,7 @@ def build(asked: dict[str, str], queue: Queue, catalog: Catalog) -> Draft:
         else:
             job_wide[name] = resource.parse(text)
     _check_one_form(forms, flat, place_text, asked)
-    draft = Draft([flat], Place("pack"), job_wide, {name for name, text in asked.items() if text})
+    draft = RequestBuilder([flat], Place("pack"), job_wide, {name for name, text in asked.items() if text})
     if not forms and not flat.values and not flat.avoids and "select" in queue.default:
         forms = {"select": str(queue.default["select"])}
     for name, value in queue.default.items():
@@ -107,7 +107,7 @@ def build(asked: dict[str, str], queue: Queue, catalog: Catalog) -> Draft:
     return draft
 
 
-def fill_chunks(draft: Draft, queue: Queue) -> None:
+def fill_chunks(draft: RequestBuilder, queue: Queue) -> None:
     for piece in draft.pieces:
         for name, value in ({"ncpus": 1} | queue.default_chunk).items():
             if name not in piece.avoids:
@@ -119,7 +119,7 @@ def fill_chunks(draft: Draft, queue: Queue) -> None:
         draft.pieces[:1] = [Piece(1, first.values | {"ncpus": 1}, first.avoids), *rest]
 
 
-def _fill_job_wide(draft: Draft, queue: Queue, resources: Resources) -> None:
+def _fill_job_wide(draft: RequestBuilder, queue: Queue, resources: Resources) -> None:
     shrinks = "min_walltime" in draft.resources
     # As in PBS, a queue's maximum stands in for a missing default, so that saying nothing does not lift it.
     ceilings = {name: most for name, most in queue.max.items() if not resources[name].consumable and name != "nodect"}
@@ -154,7 +154,7 @@ def _check_one_form(forms: dict[str, str], flat: Piece, place: str, asked: dict[
         raise Refused(Code.SELECT_CONFLICT, f"{name} is given outside select", fix).concerning(name)
 
 
-def _apply_form(draft: Draft, form: str, text: str, flat: Piece, resources: Resources) -> None:
+def _apply_form(draft: RequestBuilder, form: str, text: str, flat: Piece, resources: Resources) -> None:
     draft.place = Place()
     if form == "select":
         draft.pieces, draft.select = parse_select(text, resources), text.replace('"', "").replace("'", "")

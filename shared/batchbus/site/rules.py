@@ -13,7 +13,7 @@ from batchbus.feasibility.matchmaking import compiled
 from batchbus.model.catalog import Catalog, Queue, Rule, Trigger
 from batchbus.model.resources import TYPES, Resource, find
 from batchbus.refusal import Code, Refused, did_you_mean, quoted
-from batchbus.site.request_builder import Draft, fill_chunks
+from batchbus.site.request_builder import RequestBuilder, fill_chunks
 from batchbus.site.select_parser import Piece, parse_place, parse_select
 from batchbus.units import Value
 
@@ -70,7 +70,7 @@ class CompiledRule:
         self._default_chunk = self._settings("default_chunk", rule.default_chunk, "chunk")
         self._place = parse_place(rule.place, catalog.resources) if rule.place else {}
 
-    def run(self, draft: Draft, queue: Queue, facts: Facts) -> tuple[bool, str]:
+    def run(self, draft: RequestBuilder, queue: Queue, facts: Facts) -> tuple[bool, str]:
         """Whether it fired, and the queue that it sends the job to, if any."""
         triggered = facts.event in self.rule.on
         # An alter or a move starts again from what was asked, and must not shed what was set at submit.
@@ -91,7 +91,7 @@ class CompiledRule:
             raise self._fault("route", target)
         return True, target if isinstance(target, str) else ""
 
-    def _apply(self, draft: Draft, queue: Queue, ad: Ad) -> None:
+    def _apply(self, draft: RequestBuilder, queue: Queue, ad: Ad) -> None:
         for resource, value in list(self._values(self._set, ad)):
             if resource.name == "select":
                 draft.pieces, draft.select = parse_select(str(value), self._resources), ""
@@ -125,7 +125,7 @@ class CompiledRule:
             except Refused:
                 raise self._fault(resource.name, value) from None
 
-    def _job_ad(self, draft: Draft, queue: Queue, facts: Facts) -> Ad:
+    def _job_ad(self, draft: RequestBuilder, queue: Queue, facts: Facts) -> Ad:
         ad: Ad = msgspec.structs.asdict(facts) | {"queue": queue.name, "asked": sorted(draft.named)}
         ad["env"] = {name.lower(): value for name, value in msgspec.json.decode(facts.env).items()}
         for name in self.names:

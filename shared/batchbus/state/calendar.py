@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from batchbus.messages import events
 from batchbus.model.reservation import Reservation, Track
-from batchbus.model.timeline import Steps
+from batchbus.model.timeline import Timeline
 
 _MOST_HISTORY = 100
 _MOST_ENDED = 1000
@@ -16,7 +16,7 @@ class Calendar:
     def __init__(self) -> None:
         self.live: dict[int, Reservation] = {}
         self.ended: dict[int, Reservation] = {}
-        self.tracks: dict[Track, Steps] = {}
+        self.tracks: dict[Track, Timeline] = {}
         self.last_id = 0
         self.version = 0  # Changes with all that a repair is worked out from, except running jobs.
 
@@ -76,7 +76,7 @@ class Calendar:
         changed: set[Track] = set()
         for booking in reservation.bookings:
             for track, amounts in reservation.tracks(booking):
-                steps = self.tracks.get(track) or self.tracks.setdefault(track, Steps())
+                steps = self.tracks.get(track) or self.tracks.setdefault(track, Timeline())
                 steps.add(max(booking.start, math.floor(time)), booking.end, amounts, sign)
                 changed.add(track)
         return changed

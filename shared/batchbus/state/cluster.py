@@ -16,12 +16,12 @@ from batchbus.limits import LARGEST_NUMBER
 from batchbus.messages import events
 from batchbus.messages.lineage import Lineage
 from batchbus.model.catalog import Catalog
-from batchbus.model.index_set import Indices
-from batchbus.model.job import BackfillHold, Blob, Job, JobKey, Members, Outcome, Run
+from batchbus.model.index_set import IndexSet
+from batchbus.model.job import Blob, Job, JobKey, Members, Outcome, Run, TopJob
 from batchbus.model.node import UNLIMITED, Node, Nodes
 from batchbus.model.request import Request, Slot
-from batchbus.model.timeline import Steps
-from batchbus.placement.node_index import Shortlists
+from batchbus.model.timeline import Timeline
+from batchbus.placement.node_index import NodeIndex
 from batchbus.state.calendar import Calendar
 from batchbus.state.dependencies import Dependencies
 from batchbus.state.fair_share import Shares
@@ -37,8 +37,8 @@ class State:
         self.shares = Shares()
         self.nodes = Nodes()
         self.open_nodes: dict[Node, None] = {}  # Those that are usable and have a free cpu.
-        self.shortlists = Shortlists()
-        self.hold: BackfillHold | None = None
+        self.node_index = NodeIndex()
+        self.top_job: TopJob | None = None
         self.calendar = Calendar()
         self.reserved_jobs: dict[int, dict[Job, None]] = {}  # Those that run in each reservation.
         self.store = ""
@@ -73,7 +73,7 @@ class State:
             events.Altered: self._altered,
             events.Held: self._held,
             events.Started: self._started,
-            events.HoldMoved: self._hold_moved,
+            events.TopJobChanged: self._top_job_changed,
             events.Stopping: self._stopping,
             events.Signalled: self._signalled,
             events.Requeued: self._requeued,
@@ -107,7 +107,7 @@ class State:
     def fork(self) -> "State":
         """A copy of the live part, to try decisions on."""
         fork = State()
-        fork.catalog, fork.hold, fork.time, fork.elected = self.catalog, self.hold, self.time, self.elected
+        fork.catalog, fork.top_job, fork.time, fork.elected = self.catalog, self.top_job, self.time, self.elected
         fork.store, fork.pool_used, fork.shares = self.store, self.pool_used.copy(), copy.deepcopy(self.shares)
         fork.restored, fork.lineage, fork.loss = self.restored, self.lineage, self.loss
         fork.jobs = {number: job.copy() for number, job in self.jobs.items()}
@@ -127,10 +127,10 @@ class State:
         fork._count_quotas()
         return fork
 
-    def timeline(self, node: Node) -> Steps:
+    def timeline(self, node: Node) -> Timeline:
         """What reservations hold of a node, and what other jobs do until their walltimes end. It is never changed."""
         if node.timeline is None:
-            node.timeline = steps = self.calendar.tracks.get(node.name, Steps()).copy()
+            node.timeline = steps = self.calendar.tracks.get(node.name, Timeline()).copy()
             for job in node.jobs.values():
                 if job.run and not self.calendar.covers(number := job.request.reservation, node.name, self.time):
                     if number and job.run.stop:
@@ -201,8 +201,8 @@ class State:
     def _touch(self, job: Job) -> None:
         job.revision += 1
         job.modified = self.time
-        if self.hold and self.hold.job == job.id and job.index == WHOLE:
-            self.hold = None
+        if self.top_job and self.top_job.job == job.id and job.index == WHOLE:
+            self.top_job = None
         self.on_change(job)
 
     def _submitted(self, event: events.Submitted) -> None:
@@ -290,12 +290,12 @@ class State:
         if node.free.get("ncpus", 0) > 0 and node.usable and not node.exclusive:
             self.open_nodes[node] = None
             if gained:
-                self.shortlists.gained_room(node)
+                self.node_index.gained_room(node)
         else:
             self.open_nodes.pop(node, None)
 
-    def _hold_moved(self, event: events.HoldMoved) -> None:
-        self.hold = event.hold
+    def _top_job_changed(self, event: events.TopJobChanged) -> None:
+        self.top_job = event.top_job
 
     def _altered(self, event: events.Altered) -> None:
         job = self.running.get((event.job, event.index)) or self.jobs[event.job]
@@ -359,13 +359,13 @@ class State:
         job = self.running[event.job, event.index]
         assert job.run
         self.occupy(job, job.run, -1)
-        job.run, job.rerun, job.mishaps = None, job.rerun or event.ran, job.mishaps + bool(event.why)
+        job.run, job.rerun, job.node_failures = None, job.rerun or event.ran, job.node_failures + bool(event.why)
         self.shares.users[job.origin.user].waiting += 1
         whole = self.jobs[event.job]
         if members := whole.members:
             del members.running[event.index]
             members.waiting.put_back(event.index)
-            members.requeued[event.index] = job.attempts, job.rerun, job.mishaps
+            members.requeued[event.index] = job.attempts, job.rerun, job.node_failures
         self._touch(whole)
 
     def _ended(self, event: events.Ended) -> None:
@@ -389,7 +389,7 @@ class State:
         members.dropped = event.outcome
         before = len(members.waiting)
         if event.members is None:
-            members.waiting, members.given_up = Indices(), True
+            members.waiting, members.given_up = IndexSet(), True
         else:
             members.waiting.discard(range(*part) for part in event.members)
         members.dropped_count += before - len(members.waiting)

@@ -7,10 +7,10 @@ from batchbus.limits import LARGEST_NUMBER
 from batchbus.messages.events import CatalogChanged, NodeUp, Restored
 from batchbus.messages.lineage import Lineage
 from batchbus.model.catalog import Catalog
-from batchbus.model.job import BackfillHold
+from batchbus.model.job import TopJob
 from batchbus.model.node import Node
 from batchbus.model.reservation import Reservation, Track
-from batchbus.model.timeline import Steps
+from batchbus.model.timeline import Timeline
 from batchbus.state.cluster import State
 from batchbus.state.fair_share import Tally
 from batchbus.state.job_rows import JobTable
@@ -33,7 +33,7 @@ class StateImage(Struct):
     fates: bytes
     jobs: JobTable  # The running members of arrays come last.
     running: list[tuple[int, int]]
-    hold: BackfillHold | None
+    top_job: TopJob | None = field(name="hold")
     tallies: dict[str, Tally]  # Without what is in use.
     reservations: list[Reservation]
     tracks: list[tuple[Track, list[float], dict[str, list[int | str]]]]
@@ -57,7 +57,7 @@ class StateImage(Struct):
             bytes(state.dependencies.fates),
             JobTable.of([*state.jobs.values(), *(job for job in state.running.values() if job.index >= 0)]),
             list(state.running),
-            state.hold,
+            state.top_job,
             {user: replace(tally, used={}) for user, tally in state.shares.users.items()},
             [*calendar.live.values(), *calendar.ended.values()],
             [(track, steps.times, _storable(steps.loads)) for track, steps in calendar.tracks.items()],
@@ -93,7 +93,7 @@ class StateImage(Struct):
         state.open_nodes = dict.fromkeys(state.nodes[name] for name in self.open_nodes)
         for user, tally in self.tallies.items():
             state.shares.users[user] = replace(tally, used=state.shares.users[user].used)
-        state.store, state.elected, state.hold = self.store, self.elected, self.hold
+        state.store, state.elected, state.top_job = self.store, self.elected, self.top_job
         state.restored, state.lineage, state.loss = self.restored, self.lineage, self.loss
         self._fill_calendar(state)
         return state
@@ -103,7 +103,7 @@ class StateImage(Struct):
         for reservation in self.reservations:
             (calendar.ended if reservation.ending else calendar.live)[reservation.id] = reservation
         for track, times, loads in self.tracks:
-            steps = calendar.tracks[track] = Steps()
+            steps = calendar.tracks[track] = Timeline()
             steps.times, steps.loads = times, {name: list(map(int, column)) for name, column in loads.items()}
         calendar.last_id, calendar.version = self.last_reservation, self.plan_version
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from msgspec import Struct
 
 from batchbus.ids import WHOLE
-from batchbus.model.index_set import Indices
+from batchbus.model.index_set import IndexSet
 from batchbus.model.job import Blob, Dependency, Job, Members, Origin, Outcome, Run, Spec, SystemHold
 from batchbus.model.request import Request
 
@@ -38,7 +38,7 @@ class _Row(Struct, array_like=True, gc=False):
     revision: int
     attempts: int
     rerun: bool
-    mishaps: int
+    node_failures: int
     unmet: list[Dependency] | None
     impossible: Dependency | None
     members: _Members | None
@@ -76,7 +76,7 @@ class JobTable(Struct):
                 job.revision,
                 job.attempts,
                 job.rerun,
-                job.mishaps,
+                job.node_failures,
                 None if job.unmet is None else list(job.unmet),
                 job.impossible,
                 _packed(job.members) if job.members else None,
@@ -107,7 +107,7 @@ class JobTable(Struct):
                 row.revision,
                 row.attempts,
                 row.rerun,
-                row.mishaps,
+                row.node_failures,
                 None if row.unmet is None else set(row.unmet),
                 row.impossible,
                 _unpacked(row.members) if row.members else None,
@@ -124,5 +124,5 @@ def _packed(m: Members) -> _Members:
 
 
 def _unpacked(m: _Members) -> Members:
-    every, waiting = (Indices(range(*part) for part in ranges) for ranges in (m.every, m.waiting))
+    every, waiting = (IndexSet(range(*part) for part in ranges) for ranges in (m.every, m.waiting))
     return Members(every, waiting, {}, m.requeued, m.began, m.failed, m.dropped, m.dropped_count, m.given_up)

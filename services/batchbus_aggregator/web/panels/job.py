@@ -11,7 +11,7 @@ _MOST_NODES = 200
 
 
 async def job_page(reading: Reading) -> Data:
-    query, job = reading.query, one_job(reading.picture, reading.query.id)
+    query, job = reading.query, one_job(reading.model, reading.query.id)
     # The explainer's views have no viewer, and so no command, arguments or environment.
     explanation = reading.explainer.explanation(job, full=True)
     if reading.explainer.needs_estimate(job) and (ahead := reading.forecast.knowing(job)):

@@ -49,7 +49,7 @@ async def _live(reading: Reading) -> list[Job]:
 
 async def _finished(reading: Reading) -> Data:
     """The latest first."""
-    query, archive = reading.query, reading.picture.archive
+    query, archive = reading.query, reading.model.archive
     where = WHOLE_JOBS + OVER[query.state] + " AND user = :user" * bool(query.user)
     where += " AND queue = :queue" * bool(query.queue)
     values = {"user": query.user, "queue": query.queue}

@@ -23,9 +23,7 @@ async def node_map(reading: Reading) -> Data:
     holders: dict[tuple[str, str, str], int] = {}
     spread: dict[tuple[JobKey, int], Counter[str]] = {}
     reserved = {
-        name
-        for reservation in reading.state.calendar.live.values()
-        for name in reservation.held_at(reading.picture.now)
+        name for reservation in reading.state.calendar.live.values() for name in reservation.held_at(reading.model.now)
     }
 
     def cpus_of(job: Job, node: Node) -> int:
@@ -56,7 +54,7 @@ async def node_page(reading: Reading) -> Data:
     query = reading.query
     if not (node := reading.state.nodes.get(query.id)):
         raise Refused(Code.UNKNOWN_NODE, f"Unknown node {quoted(query.id)}")
-    view, keys = node_view(reading.picture, node), list(node.jobs)
+    view, keys = node_view(reading.model, node), list(node.jobs)
     return {"node": view, "jobs": query.paging(len(keys)) | {"rows": await reading.rows(query.rows_of(keys))}}
 
 

@@ -6,33 +6,35 @@ from typing import Any
 from batchbus.ids import WHOLE
 from batchbus.model.job import Job, JobKey
 from batchbus_aggregator.explaining import Explainer
-from batchbus_aggregator.picture import Picture
+from batchbus_aggregator.read_model import ReadModel
 from batchbus_aggregator.views import ending
+from batchbus_aggregator.web.cpu_budget import CpuBudget, Stint
 from batchbus_aggregator.web.forecast import Forecast
-from batchbus_aggregator.web.pacing import Budget, Stint
 from batchbus_aggregator.web.query import Query
 
 Data = dict[str, object]
 
 
 class Reading:
-    def __init__(self, picture: Picture, query: Query, stint: Stint, forecast: Forecast, for_history: Budget) -> None:
-        self.picture, self.query, self.stint, self.forecast = picture, query, stint, forecast
-        self.state = picture.state
-        self.explainer = Explainer(picture)
+    def __init__(
+        self, model: ReadModel, query: Query, stint: Stint, forecast: Forecast, for_history: CpuBudget
+    ) -> None:
+        self.model, self.query, self.stint, self.forecast = model, query, stint, forecast
+        self.state = model.state
+        self.explainer = Explainer(model)
         self._for_history = for_history
         self._words = query.q.lower().split()
 
     async def history(self, sql: str, values: dict[str, Any]) -> list[Any]:
         async with self.stint.aside(self._for_history):
-            return await self.picture.archive.slow_query(sql, values)
+            return await self.model.archive.slow_query(sql, values)
 
     def short_id(self, job: Job) -> str:
         return job.name_on("").removesuffix(".")
 
     def live_jobs(self) -> list[Job]:
         """In the order of their numbers."""
-        return [*self.state.jobs.values(), *self.picture.undecided.values()]
+        return [*self.state.jobs.values(), *self.model.undecided.values()]
 
     def has_words(self, text: str) -> bool:
         text = text.lower()
@@ -53,8 +55,8 @@ class Reading:
         rows = []
         for number, index in keys:
             await self.stint.pause()
-            if job := self.picture.job(number):
-                rows.append(self.row(job if index == WHOLE else self.picture.member(job, index)))
+            if job := self.model.job(number):
+                rows.append(self.row(job if index == WHOLE else self.model.member(job, index)))
         return rows
 
     def row(self, job: Job) -> Data:

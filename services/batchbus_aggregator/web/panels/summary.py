@@ -10,15 +10,15 @@ _MOST_USERS = 200
 
 
 async def summary(reading: Reading) -> Data:
-    picture, state = reading.picture, reading.state
+    model, state = reading.model, reading.state
     users = {name: tally for name, tally in state.shares.users.items() if tally.waiting or tally.used.get("jobs")}
     cpus = {name: tally.used.get("ncpus", 0) for name, tally in users.items()}
     return {
         "name": state.catalog.name,
-        "now": picture.now,
-        "nodes": node_counts(picture),
+        "now": model.now,
+        "nodes": node_counts(model),
         "running": len(state.running),
-        "waiting": sum(tally.waiting for tally in users.values()) + len(picture.undecided),
+        "waiting": sum(tally.waiting for tally in users.values()) + len(model.undecided),
         "used": {name: sum(tally.used.get(name, 0) for tally in users.values()) for name in _RESOURCES},
         "capacity": {name: state.shares.capacity.get(name, 0) for name in _RESOURCES},
         "queues": list(state.catalog.queues),

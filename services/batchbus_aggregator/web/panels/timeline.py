@@ -9,7 +9,7 @@ _MOST_PERIODS = 100
 
 
 async def timeline(reading: Reading) -> Data:
-    query, now = reading.query, reading.picture.now
+    query, now = reading.query, reading.model.now
     found: list[Job] = []
     async for jobs in reading.stint.batches(list(reading.state.running.values())):
         found += reading.matching(jobs)

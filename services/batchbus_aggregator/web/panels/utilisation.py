@@ -18,10 +18,10 @@ GROUP BY 1, 2
 
 
 async def utilisation(reading: Reading) -> Data:
-    picture, resource = reading.picture, reading.query.resource
-    until = picture.now
+    model, resource = reading.model, reading.query.resource
+    until = model.now
     # Read together, as a job may end while history is summed.
-    runs, end = [job.run for job in reading.state.running.values() if job.run], serial_of(picture.position + 1)
+    runs, end = [job.run for job in reading.state.running.values() if job.run], serial_of(model.position + 1)
     span = SPANS.get(reading.query.span) or _fitting_span(reading, min((run.started for run in runs), default=until))
     width = span / _BUCKETS
     # Edges that stay put keep the past from shimmering at each update.
@@ -54,6 +54,6 @@ async def utilisation(reading: Reading) -> Data:
 
 def _fitting_span(reading: Reading, first_start: float) -> int:
     """The shortest that shows all that has run, up to a day."""
-    oldest = reading.picture.archive.query("SELECT coalesce(started, ended) FROM records ORDER BY serial LIMIT 1", {})
-    age = reading.picture.now - min([first_start, *(start for (start,) in oldest)])
+    oldest = reading.model.archive.query("SELECT coalesce(started, ended) FROM records ORDER BY serial LIMIT 1", {})
+    age = reading.model.now - min([first_start, *(start for (start,) in oldest)])
     return min(span for span in SPANS.values() if span >= min(age, SPANS["24h"]))

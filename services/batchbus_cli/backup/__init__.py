@@ -1,1 +1,0 @@
-"""batchbus backup, restore and recover"""
