@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from batchbus import api
-from batchbus.model.job import Job
+from batchbus.model.job import Job, Payer
 from batchbus_aggregator.archive import ENDED_SINCE, cursor_of, serial_of
-from batchbus_aggregator.daily_totals import Payer, TotalsImage
+from batchbus_aggregator.daily_totals import TotalsImage
 from batchbus_aggregator.read_model import ReadModel
 
 _GIB = 1 << 30
@@ -100,7 +100,7 @@ def _running(model: ReadModel, job: Job, since: float, until: float) -> Sums | N
         return None
     amounts = (job.run.usage.get(name, 0) * seconds for name in ("ncpus", "ngpus", "mem"))
     cput = held.cput * seconds / (model.now - started) if held else 0
-    return job.origin.user, job.spec.project, job.request.queue, 1, 0, *amounts, cput, started - job.origin.time
+    return *job.payer, 1, 0, *amounts, cput, started - job.origin.time
 
 
 def ended_in(model: ReadModel, query: api.HistoryQuery) -> Iterator[tuple[api.Cursor, Job]]:

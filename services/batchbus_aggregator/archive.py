@@ -78,10 +78,10 @@ class Record(Struct, gc=False):
         job, run, outcome = self.job, self.job.run, self.job.outcome
         if run is None or outcome is None:
             return None
-        payer, usage = (job.origin.user, job.spec.project, job.request.queue), run.usage
+        usage = run.usage
         times = job.origin.time, run.started, job.modified
         held = usage.get("ncpus", 0), usage.get("ngpus", 0), float(usage.get("mem", 0))
-        return UsedRun(*payer, self.final, outcome.succeeded, *times, *held, outcome.cput)
+        return UsedRun(*job.payer, self.final, outcome.succeeded, *times, *held, outcome.cput)
 
 
 class _Page(Struct):
@@ -273,7 +273,7 @@ def _row(record: Record, page: int | None, place: int) -> tuple[object, ...]:
     usage = run.usage if run else {}
     return (
         record.serial, page, place, job.id, job.index, outcome.cause != "stopped",
-        job.origin.user, job.spec.project, job.request.queue, outcome.exit_status == 0,
+        *job.payer, outcome.exit_status == 0,
         job.origin.time, run and run.started, job.modified,
         usage.get("ncpus", 0), usage.get("ngpus", 0), float(usage.get("mem", 0)), outcome.cput,
     )  # fmt: skip

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
+from batchbus.model.job import Payer
+
 _BLOCK_SECONDS = 32 * 86400
-Payer = tuple[str, str, str]  # A user, a project and a queue.
 
 
 class UsedRun(Struct, gc=False):

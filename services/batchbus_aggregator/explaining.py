@@ -9,7 +9,7 @@ from batchbus.feasibility.eligibility import never_runs, unplaceable
 from batchbus.feasibility.pending_reasons import NotKnown, OnHold, QueueGone, QueueStopped, ServiceDown, clock
 from batchbus.ids import WHOLE
 from batchbus.messages import events
-from batchbus.model.job import DELETED_STATUS, NO_LIMIT, Job, JobKey, Outcome
+from batchbus.model.job import DELETED_STATUS, NO_LIMIT, Job, JobKey, Kind, Outcome
 from batchbus.refusal import Code, Refused
 from batchbus.scheduling.scheduler import Scheduler
 from batchbus.scheduling.transaction import Transaction
@@ -102,13 +102,13 @@ class Explainer:
     def __init__(self, model: ReadModel) -> None:
         self.views = JobViews(model)
         self._model = model
-        self._never: dict[tuple[str, str, int], bool] = {}
+        self._never: dict[Kind, bool] = {}
 
     def needs_estimate(self, job: Job) -> bool:
         """Whether it waits for something that time alone may bring."""
         if not job.waits or isinstance(self.views.reason(job), _NO_TIME_HELPS):
             return False
-        key = job.origin.user, job.spec.project, id(job.request)
+        key = job.kind
         if key not in self._never:
             self._never[key] = bool(never_runs(self._model.state, job))
         return not self._never[key]

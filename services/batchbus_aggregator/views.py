@@ -12,10 +12,10 @@ import msgspec
 from batchbus import api
 from batchbus.faults import fault_in_words
 from batchbus.feasibility.eligibility import own_obstacle, shared_obstacle
-from batchbus.feasibility.pending_reasons import NotKnown, Reason, ServiceDown, in_words
+from batchbus.feasibility.pending_reasons import NotKnown, Reason, ServiceDown, in_words, is_hopeless
 from batchbus.ids import WHOLE, format_id, format_indices
 from batchbus.model.catalog import Queue
-from batchbus.model.job import Blob, Job, Outcome, Run, Spec, output_path
+from batchbus.model.job import Blob, Job, Kind, Outcome, Run, Spec, output_path
 from batchbus.model.node import Node
 from batchbus.model.request import Chunk, Request
 from batchbus.model.resources import resource_list
@@ -35,7 +35,7 @@ class JobViews:
         self._catalog = model.state.catalog
         self._viewer = viewer
         self._manager = manager
-        self._reasons: dict[tuple[str, str, int], Reason] = {}
+        self._reasons: dict[Kind, Reason] = {}
         self._words: dict[int, tuple[Reason, str]] = {}
         self._lists: dict[int, tuple[object, dict[str, str | int]]] = {}
 
@@ -71,6 +71,8 @@ class JobViews:
         view = api.JobView(name, job.spec.name, job.origin.user, queue, self.letter(job), self.comment(job))
         if outcome := job.outcome:
             view.cause, view.exit_status = outcome.cause, outcome.exit_status
+        elif job.waits:
+            view.can_never_run = is_hopeless(self.reason(job))
         view.cput = self.cput(job)
         if size:
             view.size = self._size(job)
@@ -99,7 +101,7 @@ class JobViews:
         model = self._model
         if own := own_obstacle(model.state.jobs[job.id], model.now):
             return own
-        key = job.origin.user, job.spec.project, id(job.request)
+        key = job.kind
         if key not in self._reasons:
             active = model.services["negotiator"]
             self._reasons[key] = shared_obstacle(model.state, job, model.now) if active else ServiceDown("negotiator")
@@ -189,6 +191,10 @@ class JobViews:
             slots=self._slots(job),
             **dict(zip(_AS_IN_SPEC, _from_spec(spec), strict=True)),
         )
+        if job.outcome and job.outcome.cause == "deleted":
+            detail.deleted_by = job.outcome.detail
+        elif job.outcome and job.outcome.cause == "dependency":
+            detail.failed_depend = job.outcome.detail
         if job.run:
             detail.started = job.run.started
             held = None if job.outcome else self._model.held_by_node(job)

@@ -35,7 +35,7 @@ class SlurmReasons:
         self._model = model
         self._views = JobViews(model)
         self._looks = _NODE_LOOKS // (len(model.state.nodes) + 10)
-        self._shared: dict[tuple[str, str, str, str], str] = {}
+        self._shared: dict[tuple[Payer, str], str] = {}
 
     def of(self, job: Job) -> str:
         """Its reason and its detailed status, parted by a tab."""
@@ -56,7 +56,7 @@ class SlurmReasons:
         elif model.state.top_job and model.state.top_job.job == job.id:
             word = "Resources"
         else:
-            key = job.origin.user, job.spec.project, job.request.queue, job.request.shape
+            key = job.payer, job.request.shape
             word = self._shared.get(key) or self._shared.setdefault(key, self._find(job))
         return f"{word}\t{'SYSTEM_ON_HOLD' if job.unmet else 'QUEUED_ACTIVE'}"
 

@@ -58,9 +58,10 @@ def _records(job: Json, server: str) -> Iterator[tuple[float, str, str]]:
         yield detail["submitted"], "Q", f"{head} {wishes}"
     head += f" etime={int(detail['eligible'])}"
     if cause == "deleted":
-        yield detail["modified"], "D", _text({"requestor": f"{job['comment'].rpartition(' by ')[2]}@{server}"})
+        yield detail["modified"], "D", _text({"requestor": f"{detail['deleted_by']}@{server}"})
     elif cause == "dependency":
-        yield detail["modified"], "A", f"Job deleted as result of dependency on job {_failed_dependency(job)}"
+        _, other = detail["failed_depend"].split(":")
+        yield detail["modified"], "A", f"Job deleted as result of dependency on job {other}"
     # An array's members have the records of what it used.
     if not slots:
         return
@@ -79,10 +80,6 @@ def _records(job: Json, server: str) -> Iterator[tuple[float, str, str]]:
         fields |= {"Exit_status": job["exit_status"]} if "exit_status" in job else {}
         fields |= {f"resources_used.{name}": value for name, value in used.items()} | {"run_count": detail["attempts"]}
         yield detail["modified"], "R" if cause == "stopped" else "E", f"{head} {place} {wishes} {_text(fields)}"
-
-
-def _failed_dependency(job: Json) -> str:
-    return str(job["comment"].rpartition(":")[2].partition(",")[0])
 
 
 def _text(fields: Json) -> str:

@@ -146,13 +146,25 @@ def clock(moment: float) -> str:
     return time.strftime("%a %b %d %H:%M:%S %Y %Z", time.localtime(moment))
 
 
+def is_hopeless(reason: Reason) -> bool:
+    """Whether it would hold on an idle cluster too."""
+    match reason:
+        case OverQuota(account, name, need):
+            return need > account.quota.running[name]
+        case PoolShort(need=need, total=total):
+            return need > total
+        case SiteRequirements(ever=ever) | ReservationFull(ever=ever) | NoRoom(ever=ever):
+            return ever
+        case _:
+            return isinstance(reason, NoMatch)
+
+
 def in_words(reason: Reason, catalog: Catalog) -> str:
     """As qstat's comment. The openings are PBS's, which users and their tools look for."""
 
     def amount(name: str, value: Value) -> str:
         return format_value(catalog.resources, name, value)
 
-    never = False
     match reason:
         case OnHold(why=SystemHold() as why):
             return f"Job held, as {hold_in_words(why)}: a manager's qrls -h s releases it"
@@ -172,20 +184,19 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
         case OverQuota(account, name, need):
             quota = account.quota
             holder = "the site" if quota.per == "site" else f"{quota.per} {account.holder or '(none)'}"
-            never = need > quota.running[name]
             text = (
                 f'quota "{quota.name}" limits {holder} to {name}={amount(name, quota.running[name])} running: '
                 f"{amount(name, account.used[name])} in use, and this job needs {amount(name, need)}"
             )
         case NotInProject(user, project):
             text = f"{user} may no longer charge project {project}: qalter -P gives it another"
-        case SiteRequirements(user, cores, never):
+        case SiteRequirements(user, cores):
             text = f"the site's APPEND_REQUIREMENTS does not hold, with {user} using {cores} cores"
         case NoMatch(requirements, error):
             fault = (
                 "its requirements give an error, or take too many steps" if error else "no node meets its requirements"
             )
-            never, text = True, f"{fault}: {printable(requirements[:200])}"
+            text = f"{fault}: {printable(requirements[:200])}"
         case BehindTopJob(top_job) if catalog.policy == "fcfs":
             text = f"jobs start in order, and job {format_id(top_job.job, catalog.name)} is ahead of it"
         case BehindTopJob(top_job):
@@ -202,7 +213,6 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
         case Reserved(number, start):
             text = f"it could still be running while reservation R{number} needs the room, from {clock(start)}"
         case PoolShort(name, need, free, total):
-            never = need > total
             text = (
                 f"Insufficient amount of server resource: {name} (it needs {amount(name, need)}, "
                 f"and {amount(name, free)} of {amount(name, total)} are free)"
@@ -223,7 +233,7 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
             text = "it fits now, and is about to start"
         case _:
             assert_never(reason)
-    return f"{'Can Never Run' if never else 'Not Running'}: {text}"
+    return f"{'Can Never Run' if is_hopeless(reason) else 'Not Running'}: {text}"
 
 
 def hold_in_words(why: SystemHold) -> str:

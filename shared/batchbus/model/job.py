@@ -24,6 +24,8 @@ Count = Annotated[int, Meta(ge=0, le=limits.LARGEST_NUMBER)]
 Seconds = Annotated[float, Meta(ge=0, le=1e15)]
 Remark = Annotated[str, Meta(max_length=limits.TEXT_BYTES)]
 JobKey = tuple[int, int]  # The job's number, and its index or WHOLE.
+Payer = tuple[str, str, str]  # A user, a project and a queue.
+Kind = tuple[str, str, int]  # A user, a project and a request, of which equal ones are one object.
 INDEX_MARK = "^array_index^"
 # A job with no walltime is planned for as if it had this one.
 NO_LIMIT = 1e12
@@ -194,6 +196,16 @@ class Job(Struct, eq=False, gc=False):
     @property
     def key(self) -> JobKey:
         return self.id, self.index
+
+    @property
+    def payer(self) -> Payer:
+        """Jobs with the same one come under the same quotas, and are totalled together."""
+        return self.origin.user, self.spec.project, self.request.queue
+
+    @property
+    def kind(self) -> Kind:
+        """Jobs of one kind can start or not for the same reasons, once nothing of their own is in the way."""
+        return self.origin.user, self.spec.project, id(self.request)
 
     @property
     def waits(self) -> bool:

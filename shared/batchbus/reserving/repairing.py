@@ -27,8 +27,13 @@ class _Unit(Struct):
     original: list[Booking]
     promised: list[Booking]  # The same, but one that has begun may be cut in two where its trouble starts.
     placed: list[Booking]  # What stands for it on the plan.
-    why: str = ""
+    cause: str = ""  # What the cluster has lost.
+    senior: int = 0  # The reservation that has taken its room for that, if one has.
     given_up: bool = False
+
+    @property
+    def why(self) -> str:
+        return f"the older R{self.senior} needs its room, as {self.cause}" if self.senior else self.cause
 
 
 def needs_repair(state: State, now: float) -> bool:
@@ -103,7 +108,7 @@ class _Mending:
         plan = self._plan
         soon = [b for b in unit.promised if plan.rules.ahead is None or b.start < plan.now + plan.rules.ahead]
         if excess := plan.excess(unit.reservation, soon):
-            unit.why = self._cause(*excess)
+            unit.cause = self._cause(*excess)
         return bool(excess)
 
     def _cause(self, track: Track, name: str) -> str:
@@ -136,7 +141,7 @@ class _Mending:
             self._put(self.units[other], [])
             if self._settle(unit, in_time=False):
                 for junior in (self.units[other] for other in removed):
-                    junior.why = f"the older R{key[0]} needs its room, as {unit.why.rpartition(', as ')[2]}"
+                    junior.senior, junior.cause = key[0], unit.cause
                 return list(removed)
         for other, placed in removed.items():
             self._put(self.units[other], placed)

@@ -5,13 +5,13 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from batchbus.model.job import Job
+from batchbus.model.job import Job, Kind
 
 
 class JobClass(Struct, eq=False):
-    """Jobs with the same owner, project, priority and request. If the oldest cannot start, none can."""
+    """Jobs of one kind and priority. If the oldest cannot start, none can."""
 
-    key: tuple[str, str, int, int]
+    key: tuple[Kind, int]
     head: Job
     jobs: dict[int, Job] = {}
     numbers: list[int] = []  # A heap, which below its top may still hold jobs that have left.
@@ -23,13 +23,13 @@ class JobClasses:
 
     def __init__(self) -> None:
         self.awake: dict[JobClass, None] = {}
-        self._classes: dict[tuple[str, str, int, int], JobClass] = {}
+        self._classes: dict[tuple[Kind, int], JobClass] = {}
         self._class_of: dict[int, JobClass] = {}
         self.parked: defaultdict[object, dict[JobClass, None]] = defaultdict(dict)
 
     def put(self, job: Job) -> bool:
         """True if that may let a job start."""
-        key = job.origin.user, job.spec.project, job.spec.priority, id(job.request)
+        key = job.kind, job.spec.priority
         if (job_class := self._class_of.get(job.id)) and job_class.key == key:
             return False
         left = self.remove(job)

@@ -36,7 +36,7 @@ class Quotas:
         self._matched = lru_cache(_MOST_REMEMBERED)(self._match)
 
     def accounts(self, job: Job) -> list[Account]:
-        return self._matched(job.origin.user, job.spec.project, job.request.queue)
+        return self._matched(*job.payer)
 
     def charge(self, job: Job, sign: int) -> None:
         if self._quotas and job.run:

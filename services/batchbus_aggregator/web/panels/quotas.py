@@ -1,6 +1,6 @@
 """What each user runs and waits for, against the quotas that they come under."""
 
-from batchbus.model.job import Job
+from batchbus.model.job import Job, Payer
 from batchbus.model.resources import format_value
 from batchbus.state.quota_usage import Account
 from batchbus_aggregator.web.panels.reading import Data, Reading
@@ -10,13 +10,12 @@ _MOST_SHARED = 200
 
 async def quotas(reading: Reading) -> Data:
     state, query = reading.state, reading.query
-    # Jobs with the same owner, project and queue are charged to the same accounts.
-    kinds: dict[tuple[str, str, str], Job] = {}
+    payers: dict[Payer, Job] = {}
     async for jobs in reading.stint.batches(reading.live_jobs()):
-        kinds.update({(job.origin.user, job.spec.project, job.request.queue): job for job in jobs})
+        payers.update({job.payer: job for job in jobs})
     own: dict[str, dict[Account, None]] = {}
     shared: dict[Account, None] = {}
-    for job in kinds.values():
+    for job in payers.values():
         if reading.has_words(user := job.origin.user) and user in state.shares.users:
             accounts = own.setdefault(user, {})
             for account in state.quotas.accounts(job):

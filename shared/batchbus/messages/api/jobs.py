@@ -67,6 +67,8 @@ class JobDetail(Struct, omit_defaults=True):
     walltime: int = 0
     mem: int = 0
     session: int = 0
+    deleted_by: str = ""
+    failed_depend: str = ""  # The dependency that can no longer be met, written as in `depend`.
     held_for: HoldCause | None = None  # If batchbus itself has held it.
     slots: list[SlotView] = []
     array: ArrayView | None = None
@@ -99,6 +101,7 @@ class JobView(Struct, omit_defaults=True, gc=False):
     exit_status: int | None = None
     size: JobSize | None = None
     detail: JobDetail | None = None
+    can_never_run: bool = False  # Not even on an idle cluster, unless it or the site is changed.
 
 
 class JobPage(Struct):
