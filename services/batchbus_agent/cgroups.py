@@ -72,9 +72,8 @@ class Cgroups:
         return {}
 
 
-def take_cgroups() -> Cgroups | None:
-    """Of $BATCHBUS_CGROUP, or else of our own group if it is delegated to us."""
-    named = os.environ.get("BATCHBUS_CGROUP")
+def take_cgroups(named: str) -> Cgroups | None:
+    """Of the folder that is named, or else of our own group if it is delegated to us."""
     try:
         root = Path(named) if named else _delegated()
         if root is None:

@@ -1,7 +1,6 @@
 """Keeps the store in step with the live jobs: takes snapshots, and trims the streams behind the older of two."""
 
 import asyncio
-import os
 import random
 import time
 
@@ -24,7 +23,6 @@ from batchbus.bus.snapshots import (
 from batchbus.messages.formats import FORMAT
 from batchbus.refusal import Refused
 from batchbus.state.image import StateImage
-from batchbus.units import parse_integer
 from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.history_stream import expire_history, publish_history
 
@@ -39,11 +37,11 @@ _EVENTS_FOR_EACH = 4
 class Snapshotter:
     """Any replica may do it, and two that do at once do no harm."""
 
-    def __init__(self, bus: Bus, follower: Follower, position: int) -> None:
+    def __init__(self, bus: Bus, follower: Follower, position: int, least_events: int) -> None:
         self._bus = bus
         self._follower = follower
         self._position = position  # Of the newest snapshot that we know to be whole.
-        self._least = parse_integer(os.environ.get("BATCHBUS_SNAPSHOT_EVENTS") or "20000")
+        self._least = least_events
 
     async def run(self) -> None:
         follower, work, last, dither = self._follower, 0, time.monotonic(), random.uniform(1, 1.25)

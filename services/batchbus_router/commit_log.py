@@ -33,7 +33,7 @@ _FAILOVER_SECONDS = 25  # The loss of a NATS server can hide both for this long.
 
 
 class CommitLog:
-    def __init__(self, bus: Bus, snapshot: Snapshot, vitals: Vitals) -> None:
+    def __init__(self, bus: Bus, snapshot: Snapshot, vitals: Vitals, disk: Disk) -> None:
         self.clock = vitals.clock
         self._on_fault = vitals.faults.record
         self.state, at = snapshot.state(), snapshot.at
@@ -41,7 +41,7 @@ class CommitLog:
         self.admitted: Stream[Command] = Stream(bus, subjects.ADMITTED, Command, self._on_admitted, at.admitted)
         self.decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided, at.decided)
         self._bus = bus
-        self.disk = Disk()
+        self._disk = disk
         self._queue: deque[Command] = deque()
         self._handover = Handover(bus, self.admitted)
         # What has been handed over, by us or to us. Either router may store it, so neither may refuse it.
@@ -169,7 +169,7 @@ class CommitLog:
     def _cannot_take_jobs(self) -> Refused | None:
         if self.state.loss:
             return Refused(Code.WRONG_STATE, str(LostData(self.state.loss)))
-        return self.disk.refusal()
+        return self._disk.refusal()
 
     def _checked_cap(self, command: Submitted, adding: Counter[str]) -> Refused | None:
         """This runs for every user's commands, so a fault here must not end it."""

@@ -10,8 +10,8 @@ from batchbus.service.health import Room
 
 
 class Disk:
-    def __init__(self) -> None:
-        store = os.environ.get("BATCHBUS_STORE") or os.path.join(paths.cluster_folder(), "store")
+    def __init__(self, store: str = "") -> None:
+        store = store or os.path.join(paths.cluster_folder(), "store")
         # Held open, as following a path through a container's file system can take longer than a commit.
         self._store = _opened(store)
 

@@ -30,6 +30,7 @@ from batchbus.service.health import Vitals
 from batchbus.site.compiler import compile_site
 from batchbus_admin.launcher.server_binary import find_server
 from batchbus_router.commit_log import CommitLog
+from batchbus_router.disk import Disk
 from tests.cluster import ME, ROOT, connected, until
 
 
@@ -184,7 +185,7 @@ def test_the_examples_in_the_docs_submit_a_job_and_hear_that_it_finished(cluster
 async def routers(bare, monkeypatch):
     """Two recorders, each with the task that commits for it. The first has just written."""
     await create_stream(bare, "ADMITTED")
-    commit_logs = [CommitLog(bare, Snapshot(), Vitals(bare)) for _ in range(2)]
+    commit_logs = [CommitLog(bare, Snapshot(), Vitals(bare), Disk()) for _ in range(2)]
     tasks = [asyncio.create_task(work) for r in commit_logs for work in (r.commit(), r.admitted.follow())]
     await commit_logs[1].admitted.catch_up()
     await commit_logs[0].store(one_job("first"))

@@ -30,7 +30,6 @@ def test_limits_by_cgroup_v2(tmp_path):
     assert "status 0" in printed and "4 passed" in printed, printed
 
 
-def test_a_group_without_the_controllers_is_left_alone(tmp_path, monkeypatch):
+def test_a_group_without_the_controllers_is_left_alone(tmp_path):
     (tmp_path / "cgroup.controllers").write_text("cpu pids\n")
-    monkeypatch.setenv("BATCHBUS_CGROUP", str(tmp_path))
-    assert take_cgroups() is None and len(list(tmp_path.iterdir())) == 1
+    assert take_cgroups(str(tmp_path)) is None and len(list(tmp_path.iterdir())) == 1

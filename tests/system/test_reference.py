@@ -6,12 +6,17 @@ import subprocess
 from typing import get_args
 
 import jsonschema
+import msgspec
 import pytest
 
 from batchbus.messages import events
 from batchbus.messages.verbs import VERBS
+from batchbus.service.settings import ServiceSettings
 from batchbus.state.cluster import State
+from batchbus_agent.settings import AgentSettings
+from batchbus_aggregator.settings import AggregatorSettings
 from batchbus_cli.main import batchbus
+from batchbus_router.settings import RouterSettings
 from tests.cluster import BIN, ROOT
 
 DOCS = {path: path.read_text() for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
@@ -41,7 +46,11 @@ def test_every_verb_command_and_setting_is_in_the_docs():
     source = "".join(path.read_text() for part in ("shared", "services") for path in (ROOT / part).rglob("*.py"))
     assert [verb for verb in VERBS if f"`{verb}`" not in api] == []
     assert [name for name in batchbus.list_commands(None) if not re.search(f"`{name}[` ]", reference)] == []
-    assert [name for name in set(re.findall(r"BATCHBUS_[A-Z_]+", source)) if f"`{name}`" not in reference] == []
+    kinds = ServiceSettings, RouterSettings, AggregatorSettings, AgentSettings
+    settings = {field.encode_name for kind in kinds for field in msgspec.structs.fields(kind)}
+    assert [
+        name for name in settings.union(re.findall(r"BATCHBUS_[A-Z_]+", source)) if f"`{name}`" not in reference
+    ] == []
 
 
 @pytest.mark.parametrize("page", DOCS, ids=lambda path: path.name)

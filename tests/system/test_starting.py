@@ -116,3 +116,8 @@ def test_the_private_parts_of_nats_py_that_we_replace_or_use_are_there():
     assert hasattr(nats.aio.transport.TcpTransport(), "_io_writer")
     parser = inspect.getsource(nats.protocol.parser.Parser)
     assert " MSG_RE.match(" in parser and " HMSG_RE.match(" in parser
+
+
+def test_a_setting_of_the_wrong_type_is_named(cluster):
+    said = cluster.run("batchbus", "serve", "aggregator", status=1, env={"BATCHBUS_SNAPSHOT_EVENTS": "often"}).stderr
+    assert "BATCHBUS_SNAPSHOT_EVENTS cannot be" in said and "often" in said

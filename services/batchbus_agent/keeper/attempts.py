@@ -45,7 +45,7 @@ class _Running(Struct):
 
 
 class Attempts:
-    def __init__(self, journal: Journal, spool: str, cgroups: Cgroups | None = None) -> None:
+    def __init__(self, journal: Journal, spool: str, tmpdir: str, cgroups: Cgroups | None = None) -> None:
         become_reaper()
         # Each is by tracking id. A live attempt is in its prologue, is being spawned, runs, or is in its epilogue.
         self.live: dict[int, Record] = {}
@@ -57,7 +57,7 @@ class Attempts:
         self._cgroups = cgroups
         self._subprocesses = Subprocesses()
         self._tracker = Tracker(cgroups)
-        self._files = Files(spool, self._subprocesses)
+        self._files = Files(spool, tmpdir, self._subprocesses)
         self._health = Health(self._subprocesses)
         self._starter = Starter(self._subprocesses, self._files, cgroups, self._spawned)
         self._prologue_epilogue = PrologueEpilogue(self._subprocesses, self._files, cgroups)

@@ -20,9 +20,9 @@ _FEW = 30
 
 
 class Files:
-    def __init__(self, spool: str, subprocesses: Subprocesses) -> None:
+    def __init__(self, spool: str, tmpdir: str, subprocesses: Subprocesses) -> None:
         self._own = os.path.join(spool, "jobs")
-        self._tmp = os.environ.get("BATCHBUS_TMPDIR") or "/var/tmp"
+        self._tmp = tmpdir
         self._subprocesses = subprocesses
         self.untidy: list[Record] = []  # Of attempts that are over.
         os.makedirs(self._own, 0o700, exist_ok=True)

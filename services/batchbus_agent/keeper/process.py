@@ -20,6 +20,7 @@ from batchbus_agent import ipc
 from batchbus_agent.cgroups import take_cgroups
 from batchbus_agent.keeper.attempts import Attempts
 from batchbus_agent.keeper.journal import Journal, this_boot
+from batchbus_agent.settings import AgentSettings
 
 log = structlog.get_logger()
 _TICK_SECONDS = 0.1
@@ -94,8 +95,8 @@ class Keeper:
 
 
 def main(spool: str) -> int:
-    os.environ["BATCHBUS_LOG"] = os.path.join(spool, ipc.LOG)
-    logs.configure("keeper")
+    logs.configure("keeper", os.path.join(spool, ipc.LOG))
+    settings = AgentSettings.read()
     if not take_lock(os.path.join(spool, "keeper.lock")):
         log.warning("another keeper holds the spool")
         return 1
@@ -109,7 +110,7 @@ def main(spool: str) -> int:
     # Output files get the job's own umask.
     os.umask(0)
     log.info("keeping", pid=os.getpid())
-    asyncio.run(Keeper(Attempts(journal, spool, take_cgroups())).run(listener))
+    asyncio.run(Keeper(Attempts(journal, spool, settings.tmpdir, take_cgroups(settings.cgroup))).run(listener))
     return 0
 
 

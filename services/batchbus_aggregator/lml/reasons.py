@@ -2,7 +2,7 @@
 
 from batchbus.feasibility import pending_reasons
 from batchbus.feasibility.eligibility import limit_obstacle, over_quota, own_obstacle
-from batchbus.model.job import Job
+from batchbus.model.job import Job, Payer
 from batchbus_aggregator.read_model import ReadModel
 from batchbus_aggregator.views import JobViews
 

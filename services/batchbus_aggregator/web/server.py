@@ -14,6 +14,7 @@ from batchbus.service.health import Vitals, host_and_port
 from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.health import HealthWatch
 from batchbus_aggregator.metrics import Metrics
+from batchbus_aggregator.settings import AggregatorSettings
 from batchbus_aggregator.web.access import add_safety_headers, guard
 from batchbus_aggregator.web.address import bound_url, given_url
 from batchbus_aggregator.web.feeds import Feeds
@@ -30,14 +31,19 @@ _STOP_SECONDS = 0.1
 
 @asynccontextmanager
 async def serving_web(
-    follower: Follower, metrics: Metrics, health: HealthWatch, vitals: Vitals, credential: Credential
+    follower: Follower,
+    metrics: Metrics,
+    health: HealthWatch,
+    vitals: Vitals,
+    credential: Credential,
+    settings: AggregatorSettings,
 ) -> AsyncIterator[str]:
     """Gives the page's address, with its token."""
-    if (address := os.environ.get("BATCHBUS_WEB") or "0").lower() == "off":
+    if settings.web.lower() == "off":
         yield ""
         return
-    host, port = host_and_port("BATCHBUS_WEB", address)
-    url = given_url(os.environ.get("BATCHBUS_WEB_URL", ""))
+    host, port = host_and_port("BATCHBUS_WEB", settings.web)
+    url = given_url(settings.web_url)
     # Replicas that share a credential share the token, and a new credential ends it.
     token = hmac.new(credential.password.encode(), b"web", "sha256").hexdigest()[:40]
     application = web.Application(middlewares=[guard(token, secure=url.startswith("https:"))])

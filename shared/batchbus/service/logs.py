@@ -36,11 +36,11 @@ class _FromLibraries(logging.Handler):
 
 
 class _Output:
-    """Standard error. If $BATCHBUS_LOG says which file that is, it is kept small, with one older file beside it."""
+    """Standard error. If `path` says which file that is, it is kept small, with one older file beside it."""
 
-    def __init__(self, service: str) -> None:
+    def __init__(self, service: str, path: str) -> None:
         self.service = service
-        self._path = os.environ.get("BATCHBUS_LOG")
+        self._path = path
         self._size = os.fstat(2).st_size if self._path else 0
 
     def stamp(self) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class _Output:
 _output: _Output | None = None
 
 
-def configure(service: str) -> None:
+def configure(service: str, path: str = "") -> None:
     global _output
     processors: list[structlog.typing.Processor] = [structlog.processors.add_log_level]
     factory: structlog.PrintLoggerFactory | structlog.BytesLoggerFactory
@@ -71,7 +71,7 @@ def configure(service: str) -> None:
         processors += [structlog.processors.TimeStamper("iso"), structlog.dev.ConsoleRenderer(repr_native_str=True)]
         factory = structlog.PrintLoggerFactory(sys.stderr)
     else:
-        _output = output = _Output(service)
+        _output = output = _Output(service, path)
         processors += [structlog.processors.format_exc_info, lambda _, __, e: _ENCODER.encode({**e, **output.stamp()})]
         factory = structlog.BytesLoggerFactory(cast(BinaryIO, output))
     structlog.configure(

@@ -23,6 +23,7 @@ from batchbus.messages.formats import BrokenStore
 from batchbus.refusal import Code, Refused
 from batchbus.service import logs
 from batchbus.service.health import Vitals
+from batchbus.service.settings import ServiceSettings
 
 log = structlog.get_logger()
 Serve = Callable[[Bus, Vitals], Coroutine[Any, Any, None]]
@@ -34,11 +35,12 @@ class StartAgain(Exception):
 
 def run_service(name: str, serve: Serve, credential: str = "") -> int:
     """Gives the exit status."""
-    logs.configure(name)
+    settings = ServiceSettings.read()
+    logs.configure(name, settings.log)
     # Jobs form no cycles, and with the default threshold the collector keeps walking the tables that hold them.
     gc.set_threshold(50_000, 20, 100)
-    path = os.environ.get("BATCHBUS_CREDENTIAL") or paths.credential_file(credential or name)
-    return uvloop.run(_run(name, serve, path))
+    path = settings.credential or paths.credential_file(credential or name)
+    return uvloop.run(_run(name, serve, path, settings.health))
 
 
 def _credential(service: str, path: str) -> Credential:
@@ -48,13 +50,13 @@ def _credential(service: str, path: str) -> Credential:
     return credential
 
 
-async def _run(service: str, serve: Serve, credential: str) -> int:
+async def _run(service: str, serve: Serve, credential: str, health: str) -> int:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     status = 1
     try:
-        await first_of(_again_and_again(serve, _credential(service, credential)), stop.wait())
+        await first_of(_again_and_again(serve, _credential(service, credential), health), stop.wait())
         status = 0
     except* BrokenStore as errors:
         log.error("cannot go on", error=str(leaf(errors)), lasting=True)
@@ -66,12 +68,12 @@ async def _run(service: str, serve: Serve, credential: str) -> int:
     return status
 
 
-async def _again_and_again(serve: Serve, credential: Credential) -> None:
+async def _again_and_again(serve: Serve, credential: Credential, health: str) -> None:
     clock, faults = Clock(), Faults()
     while True:
         try:
             bus = Bus(credential)
-            await _connected(serve, bus, Vitals(bus, clock, faults))
+            await _connected(serve, bus, Vitals(bus, clock, faults), health)
         except* FellBehind:
             log.warning("the streams were trimmed while this service was away; starting again from a snapshot")
         except* StartAgain as errors:
@@ -88,7 +90,7 @@ async def _check_bus(bus: Bus, clock: Clock) -> None:
         clock.begin(info.ts.timestamp(), info.state.last_ts.timestamp())
 
 
-async def _connected(serve: Serve, bus: Bus, vitals: Vitals) -> None:
+async def _connected(serve: Serve, bus: Bus, vitals: Vitals, health: str) -> None:
     async def checked() -> None:
         if bus.credential.kind not in ("user", "node", "gate"):
             await _check_bus(bus, vitals.clock)
@@ -101,7 +103,6 @@ async def _connected(serve: Serve, bus: Bus, vitals: Vitals) -> None:
         raise ConnectionError(f"the server closed the connection: {bus.last_error}")
 
     try:
-        health = os.environ.get("BATCHBUS_HEALTH")
         await (first_of(work(), vitals.serve_health(health)) if health else work())
     finally:
         await bus.close()

@@ -10,6 +10,7 @@ from batchbus import JobRequest
 from batchbus.messages.node_protocol import Orders
 from batchbus_agent.keeper.attempts import Attempts
 from batchbus_agent.keeper.journal import Journal
+from batchbus_agent.settings import AgentSettings
 from tests.cluster import ME, until
 from tests.pipeline import Pipeline
 
@@ -35,7 +36,7 @@ def in_a_process_of_its_own(test):
 
 def keeper(folder, boot="first"):
     journal = Journal(str(folder), boot)
-    return Attempts(journal, str(folder)), journal.incarnation
+    return Attempts(journal, str(folder), AgentSettings.read().tmpdir), journal.incarnation
 
 
 def orders_for(incarnation, marks, user=ME):

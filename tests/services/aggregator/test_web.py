@@ -13,6 +13,7 @@ from batchbus import JobRequest
 from batchbus.api import Health
 from batchbus.refusal import Refused
 from batchbus_aggregator.explaining import LookAhead
+from batchbus_aggregator.settings import AggregatorSettings
 from batchbus_aggregator.web import cpu_budget, feeds, forecast
 from batchbus_aggregator.web.address import bound_url, given_url
 from batchbus_aggregator.web.server import serving_web
@@ -56,7 +57,12 @@ async def viewing(site, trouble=""):
 
     vitals, credential = SimpleNamespace(trouble=trouble, role="active"), SimpleNamespace(password="password")
     async with serving_web(
-        SimpleNamespace(current=current), None, SimpleNamespace(latest=Health()), vitals, credential
+        SimpleNamespace(current=current),
+        None,
+        SimpleNamespace(latest=Health()),
+        vitals,
+        credential,
+        AggregatorSettings.read(),
     ) as url:
         base, _, token = url.partition("/?token=")
         headers, connector = {"Authorization": f"Bearer {token}"}, aiohttp.TCPConnector(limit=0)
