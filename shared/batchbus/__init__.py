@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from batchbus.refusal import Refused
 
 __all__ = ["Client", "JobRequest", "Refused"]
-_MODULES = {"Client": "client", "JobRequest": "api", "Refused": "refusal"}
+_MODULES = {"Client": "client.client", "JobRequest": "api", "Refused": "refusal"}
 
 
 def __getattr__(name: str) -> object:
