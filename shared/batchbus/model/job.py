@@ -14,9 +14,15 @@ from batchbus.model.request import Request, Slot
 
 DependencyKind = Literal["after", "afterok", "afternotok", "afterany"]
 Cause = Literal[
-    "exit", "signal", "walltime", "cput", "memory", "deleted", "dependency", "not_started", "lost", "members",
+    "exit", "signal", "walltime", "cput", "memory", "deleted", "dependency", "members",
+    "not_started",  # By the job's own fault, or on every node that it was tried on.
+    "lost",  # A node's failure cut it short.
+    "unknown",  # It is over, and nobody knows how it went.
     # Only a keeper says these. The negotiator makes them another cause, or queues the job again.
-    "stopped", "turned_away",
+    "stopped",  # As ordered.
+    "turned_away",  # It did not start, by the node's fault.
+    "start_failed",  # It did not start, and only a try on another node can tell whose fault that is.
+    "interrupted",  # By a shutdown of the node.
 ]  # fmt: skip
 HoldCause = Literal["fault", "restore"]
 # The bounds on what a node reports keep a faulty one from breaking those who read it.
@@ -27,6 +33,8 @@ JobKey = tuple[int, int]  # The job's number, and its index or WHOLE.
 Payer = tuple[str, str, str]  # A user, a project and a queue.
 Kind = tuple[str, str, int]  # A user, a project and a request, of which equal ones are one object.
 INDEX_MARK = "^array_index^"
+RUNNING_SUFFIX = ".running"  # Of an output file, until its job has ended.
+GRACE_SECONDS = 10.0  # Between SIGTERM and SIGKILL.
 # A job with no walltime is planned for as if it had this one.
 NO_LIMIT = 1e12
 # PBS's exit statuses for jobs that did not end by themselves.
@@ -148,7 +156,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True, gc=False):
     walltime: Seconds = 0.0
     cput: Seconds = 0.0
     mem: Count = 0
-    fault: Remark = ""  # Why its node must go offline.
+    fault: Remark = ""  # Why its node must go offline until a manager puts it back.
+    resource: Remark = ""  # The one whose limit it passed.
 
     @property
     def succeeded(self) -> bool:
