@@ -13,9 +13,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchbus.ids import format_id
+from batchbus.messages.formats import FORMAT
 from batchbus.messages.lineage import Mark
 from batchbus.messages.node_protocol import Attempt, AttemptStatus, Orders, Report, RunLimits
-from batchbus.model.job import LOST_STATUS, NOT_STARTED_STATUS, Outcome
+from batchbus.model.job import GRACE_SECONDS, LOST_STATUS, NOT_STARTED_STATUS, Outcome
+from batchbus.model.life_cycle import Phase
 from batchbus.service import logs
 from batchbus_agent.cgroups import Cgroups
 from batchbus_agent.keeper.files import Files
@@ -30,9 +32,8 @@ from batchbus_agent.keeper.tracking import Tracker, become_reaper, new_tracking_
 from batchbus_agent.keeper.users import CannotStart, find_user
 
 log = structlog.get_logger()
-GRACE_SECONDS = 10.0
 _SAMPLE_SECONDS = 0.5
-_UNKNOWN_END = Outcome("lost", LOST_STATUS, "its keeper was killed while it ran, so its exit status is not known")
+_UNKNOWN_END = Outcome("unknown", None, "its keeper was killed while it ran, so its exit status is not known")
 
 
 class _Running(Struct):
@@ -53,7 +54,9 @@ class Attempts:
         self._active: dict[int, None] = {}  # Those whose first process may be alive.
         self._journal = journal
         self._position = journal.seen.position  # Of the latest orders.
-        self._replaces, self._heartbeat_due = "", False
+        self._answer, self._heartbeat_due = "", False
+        self._ready: dict[int, Job] = {}  # Those that wait for the other parts, or for their stop.
+        self._moved: list[Record] = []
         self._cgroups = cgroups
         self._subprocesses = Subprocesses()
         self._tracker = Tracker(cgroups)
@@ -81,9 +84,9 @@ class Attempts:
 
     def obey(self, orders: Orders) -> None:
         journal, bundle = self._journal, orders.bundle
+        if orders.challenge:
+            self._answer, self._heartbeat_due = orders.challenge, True
         if orders.incarnation != journal.incarnation:
-            self._heartbeat_due |= orders.incarnation != self._replaces
-            self._replaces = orders.incarnation
             return
         if orders.store != journal.store:
             if journal.store:
@@ -107,7 +110,8 @@ class Attempts:
                     request, environment = bundle.requests[entry.request], bundle.blobs[entry.environment]
                     name = format_id(attempt.job, orders.server, attempt.index)
                     record = Record(attempt, name, launch.terms, launch.origin.user, node_gpus=orders.gpus)
-                    job = Job(orders.server, launch, entry.spec, request, script, environment, record)
+                    node = orders.node or launch.slots[0].node
+                    job = Job(orders.server, launch, entry.spec, request, script, environment, record, node)
                     if self._take(job) and self._may_start(job):
                         ready.append(job)
         finally:
@@ -172,7 +176,16 @@ class Attempts:
         # A job that a sick node turns away must not be sent straight back to it.
         if self._heartbeat_due or self._health.changed or (results and self._health.failure):
             return self.heartbeat()
-        return Report(self._journal.incarnation, results) if results else None
+        moved, self._moved = [self._status(record) for record in self._moved if not record.outcome], []
+        return Report(self._journal.incarnation, results, moved) if results or moved else None
+
+    def _status(self, record: Record) -> AttemptStatus:
+        phase = Phase.SETUP if record.in_prologue else Phase.RUNNING
+        idle = time.monotonic() - record.started if record.tracking_id in self._ready else 0.0
+        version = record.terms.version
+        return AttemptStatus(
+            record.attempt, version, record.session, record.cput, record.mem, phase, (), record.gpus, idle
+        )
 
     def heartbeat(self) -> Report:
         now, self._heartbeat_due, self._health.changed = time.monotonic(), False, False
@@ -182,12 +195,13 @@ class Attempts:
         return Report(
             self._journal.incarnation,
             [(attempt, record.outcome) for attempt, record in self._journal.records.items() if record.outcome],
-            [AttemptStatus(r.attempt, r.terms.version, r.session, r.cput, r.mem) for r in self.live.values()],
+            [self._status(record) for record in self.live.values()],
             declared={},
             scripts=self._health.scripts,
             health=self._health.failure,
             cgroups=self._cgroups is not None,
-            replaces=self._replaces,
+            answer=self._answer,
+            format=FORMAT,
             store=self._journal.store,
             seen=self._journal.seen,
         )
@@ -257,8 +271,18 @@ class Attempts:
         return False
 
     def _start(self, jobs: list[Job]) -> None:
-        self._active |= dict.fromkeys(job.record.tracking_id for job in jobs)
-        self._starter.start(jobs)
+        due = []
+        for job in jobs:
+            record, slots = job.record, job.launch.slots
+            if len({slot.node for slot in slots}) > 1 or (self._health.scripts and self._health.scripts.prologue):
+                self._moved.append(record)
+            if record.terms.wait or job.node != slots[0].node:
+                self._ready[record.tracking_id] = job
+            else:
+                record.started = time.monotonic()
+                due.append(job)
+        self._active |= dict.fromkeys(job.record.tracking_id for job in due)
+        self._starter.start(due)
 
     def _spawned(self, job: Job, spawned: Spawned) -> None:
         record, tracking_id = job.record, job.record.tracking_id
@@ -303,6 +327,11 @@ class Attempts:
             if record and not record.outcome and terms.version > record.terms.version:
                 signals[record.tracking_id], record.terms = terms.signals[len(record.terms.signals) :], terms
                 self._renote(record)
+                if job := self._ready.pop(record.tracking_id, None):
+                    if terms.stop:
+                        self._close(record, Outcome("stopped"))
+                    else:
+                        self._start([job])
         processes = self._tracker.processes(signals.keys() & self._running.keys())
         for tracking_id, own in processes.items():
             self._carry_out(self._running[tracking_id], signals[tracking_id], own)
@@ -312,13 +341,15 @@ class Attempts:
         own = own or self._tracker.processes([record.tracking_id]).get(record.tracking_id, [])
         for number in signals:
             send_signal(own, number)
+        if record.terms.kill:
+            running.kill_at = 0
         # One that has just ended by itself keeps its own result.
         if record.terms.stop and own and not record.stopping and record.tracking_id in self._active:
             self._stop(running, Outcome("stopped"), own)
 
     def _stop(self, running: _Running, outcome: Outcome, processes: list[psutil.Process]) -> None:
         # Given a grace, a job that is over its memory could take the whole node's.
-        grace = 0 if outcome.cause == "memory" else GRACE_SECONDS
+        grace = 0 if outcome.cause == "memory" or running.record.terms.kill else GRACE_SECONDS
         running.record.stopping, running.kill_at = outcome, time.monotonic() + grace
         self._renote(running.record)
         self._log.append({"event": "stopping", "job": running.record.job_id, "cause": outcome.cause})

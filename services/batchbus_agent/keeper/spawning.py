@@ -39,13 +39,14 @@ class Job(Struct):
     script: bytes | None
     environment: bytes
     record: Record
+    node: str
     preamble: bytes = b""  # What the prologue wrote.
     cgroup: int | None = None  # The descriptor that it joins by.
 
     @property
     def here(self) -> dict[str, int]:
-        """What it has of this node, which is its first."""
-        return self.request.amounts(self.launch.slots)[self.launch.slots[0].node]
+        """What it has of this node."""
+        return self.request.amounts(self.launch.slots)[self.node]
 
     def node_file(self) -> bytes:
         """A line for each MPI process, which is one for each chunk unless mpiprocs says more."""

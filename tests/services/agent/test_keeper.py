@@ -109,7 +109,8 @@ def test_a_reboot_keeps_results_and_voids_earlier_orders(tmp_path, marks):
     attempts, after = keeper(tmp_path, "second")
     launch = orders.launches[0]
     attempts.obey(replace(orders, launches=[replace(launch, attempt=replace(launch.attempt, job=2))]))
-    assert attempts.news().replaces == before
+    attempts.obey(replace(orders, challenge="now"))
+    assert attempts.news().answer == "now"
     assert after != before and len(results(attempts)) == 1 and marks.read_text() == "ran\n"
 
 
