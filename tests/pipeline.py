@@ -1,4 +1,4 @@
-"""The services' cores wired together with no I/O, on a clock that the test moves."""
+"""The simulator, with the other services' cores around it and all that is stored put through its encoding."""
 
 import itertools
 from collections import Counter, defaultdict, deque
@@ -8,18 +8,17 @@ import msgspec
 
 from batchbus import api
 from batchbus.bus.snapshots import Snapshot
-from batchbus.clock import Instant
 from batchbus.faults import reraise
 from batchbus.ids import parse_id
 from batchbus.lml.markup import document
 from batchbus.messages import events
-from batchbus.messages.node_protocol import AttemptStatus, Orders, Report
+from batchbus.messages.node_protocol import Orders, Report
 from batchbus.model.index_set import IndexSet
 from batchbus.model.job import Origin, Outcome
+from batchbus.model.life_cycle import Phase
 from batchbus.model.timeline import Timeline
 from batchbus.pbs.options import fields_of, parse_options
 from batchbus.site.compiler import compile_site
-from batchbus.state.cluster import State
 from batchbus.state.image import StateImage
 from batchbus.state.ownership import job_to_change
 from batchbus.state.quota_usage import Quotas
@@ -31,8 +30,9 @@ from batchbus_aggregator.lml.raw import snapshot
 from batchbus_aggregator.pages import job_page, reservation_page
 from batchbus_aggregator.read_model import ReadModel
 from batchbus_aggregator.views import JobViews
+from batchbus_cli.replay.simulator import Simulator
 from batchbus_negotiator.core import Negotiator, Spoiled
-from batchbus_negotiator.dispatch import attempt_of, first_node
+from batchbus_negotiator.dispatch import attempt_of
 from batchbus_planner.planning import plan_command
 from batchbus_planner.repair_monitor import RepairMonitor
 from batchbus_router.admission import Admission
@@ -43,15 +43,14 @@ from batchbus_router.routing import Routing
 _declared = cache(declare)
 
 
-class Pipeline:
+class Pipeline(Simulator):
     """`state` is an aggregator's, folded from the negotiator's events as they would be stored."""
 
     def __init__(self, site="", nodes=("n1:ncpus=8:mem=64gb",), archive=None, contain=False):
         """Unless it is to `contain` them, as the services do, a fault fails the test."""
-        self.now = 1_800_000_000.0
-        self.stepped = 0.0  # By how much the clock has jumped, in all.
         self.faults = []
         self._on_fault = (lambda part, cost, error: self.faults.append((part, cost))) if contain else reraise
+        super().__init__(1_800_000_000.0, self._on_fault)
         self.model = ReadModel(archive or Archive(), self.now, on_fault=self._on_fault)
         self.model.services = {"planner": True, "negotiator": True}
         self.state = self.model.state
@@ -60,22 +59,17 @@ class Pipeline:
         self.nodes = {}
         self._repair_monitor = RepairMonitor(self.state, self._on_fault)
         self._keys = itertools.count()
-        self.negotiator = Negotiator(State(), self.instant, 0, self._on_fault)
         self.apply(site)
         for node in nodes:
             self.join(node)
 
-    @property
-    def instant(self):
-        return Instant(self.now, self.now - self.stepped, self.now)
-
     def round(self, commands=(), reports=(), check_silence=False):
         planned = [plan_command(c, self.state.catalog, self.state, self.now, self._on_fault) for c in commands]
-        made = self._decide(_stored(planned, events.Command), reports, check_silence)
-        self.orders = self._store(made)
-        while self.negotiator.busy:
-            made += (more := self._decide())
-            self.orders += self._store(more)
+        self.orders = []
+        made = self.run(_stored(planned, events.Command), reports, check_silence)
+        self._after(made)
+
+    def _after(self, made):
         self.model.now = self.now
         check_invariants(self.state)
         self.made = made
@@ -83,24 +77,24 @@ class Pipeline:
             if isinstance(event, events.Verdict) and event.refusals:
                 raise event.refusals[0].refused()
 
-    def _decide(self, *inputs):
+    def decide(self, *inputs):
         while True:
             try:
-                return self.negotiator.round(self.instant, *inputs)
+                return super().decide(*inputs)
             except Spoiled:
                 self.negotiator.load(self._stored_state())
 
     def _stored_state(self):
         return Snapshot(state_image=msgspec.msgpack.encode(StateImage.of(self.state))).state()
 
-    def _store(self, made):
+    def store(self, made):
         stored = _stored(made, events.Decision)
         self.model.apply(stored, self.now, self.model.position + 1)
         self.model.archive.flush()
         self.log += [(self.now, event) for event in stored]
         self.negotiator.position = self.model.position
         sent = self.negotiator.dispatch.take(self.model.position)
-        return [(node, msgspec.msgpack.decode(data, type=Orders)) for node, data in sent]
+        self.orders += [(node, msgspec.msgpack.decode(data, type=Orders)) for node, data in sent]
 
     def fail_over(self):
         restored = self._stored_state()
@@ -115,22 +109,20 @@ class Pipeline:
         self.round([events.ApplySite(self.origin("root"), compile_site(site, condor_config))])
         self.routing = Routing(self.state.catalog)
 
-    def heartbeat(self, text, incarnation, holding=None):
-        name, declared = _declared(text)
-        if holding is None:
-            here = [job for job in self.state.running.values() if first_node(job) == name]
-            holding = [AttemptStatus(attempt_of(job), job.run.version) for job in here]
-        return Report(incarnation, holding=holding, declared=declared, sent=self.instant.monotonic)
+    def heartbeat_of(self, text, incarnation, holding=None):
+        return self.heartbeat(*_declared(text), incarnation, holding)
 
-    def join(self, text, incarnation="journal boot", holding=None):
-        name, heartbeat = _declared(text)[0], self.heartbeat(text, incarnation, holding)
-        self.nodes[name] = text, incarnation
-        self.round(reports=[(name, heartbeat)])
-        # As a keeper does, it answers orders that name another incarnation.
-        if (orders := dict(self.orders).get(name)) and orders.incarnation != incarnation:
-            heartbeat = msgspec.structs.replace(heartbeat, replaces=orders.incarnation)
-            self.round(reports=[(name, heartbeat)])
-        return heartbeat
+    def join(self, text, incarnation="journal boot", holding=None, **fields):
+        name = _declared(text)[0]
+        heartbeat = msgspec.structs.replace(self.heartbeat_of(text, incarnation, holding), **fields)
+        self.nodes[name], self.orders = (text, incarnation), []
+        self._after(self.send_heartbeats([(name, heartbeat)]))
+        return msgspec.structs.replace(heartbeat, answer=self._challenges.get(name, ""))
+
+    def roll_call(self, silent=()):
+        """The nodes answer all at once."""
+        heartbeats = [(name, self.heartbeat_of(*node)) for name, node in self.nodes.items() if name not in silent]
+        self._after(self.send_heartbeats(heartbeats))
 
     def advance(self, seconds, silent=()):
         self.now += seconds
@@ -199,8 +191,16 @@ class Pipeline:
         self.end_all([self.state.running[number, index]], Outcome(cause, status))
 
     def end_all(self, jobs, outcome=None):
-        results = ((first_node(job), [(attempt_of(job), outcome or Outcome("exit", 0))]) for job in jobs)
-        self.round(reports=[(node, Report(self.nodes[node][1], result)) for node, result in results])
+        self.round(reports=self.results(jobs, outcome or Outcome("exit", 0)))
+
+    def end_everywhere(self, jobs):
+        """All of their parts in one round."""
+        results = ((node, [(attempt_of(job), Outcome("exit", 0))]) for job in jobs for node in job.run.live_nodes)
+        self.round(reports=[(node, Report(self.incarnations[node], result)) for node, result in results])
+
+    def tell(self, node, job, outcome):
+        """The result of one part."""
+        self.round(reports=[(node, Report(self.incarnations[node], [(attempt_of(job), outcome)]))])
 
     def page(self, user="alice", **query):
         page = job_page(self.model, api.JobQuery(**query), JobViews(self.model, user))
@@ -249,8 +249,19 @@ def _contents(value):
     if not isinstance(value, dict):
         return value
     skipped = ("timeline", "on_change", "_folds", "_blobs", "_requests", "_usable", "_usable_capacity", "dependents")
-    skipped += ("node_index",)
+    skipped += ("node_index", "on_correction", "avoiding")
     return {repr(_contents(k)): kept for k, v in value.items() if k not in skipped and (kept := _contents(v))}
+
+
+def check_parts(state, job):
+    run, phases = job.run, {part.phase for part in job.run.parts.values()}
+    assert list(run.parts) == list(dict.fromkeys(slot.node for slot in run.slots))
+    assert {name for name in run.parts if job.key in state.nodes[name].jobs} == set(run.live_nodes) != set()
+    assert job.phase not in (Phase.WAITING, Phase.ENDED)
+    assert (job.phase is Phase.SETUP) <= (Phase.SETUP in phases)
+    assert (job.phase is Phase.RUNNING) <= (Phase.SETUP not in phases and not run.held_back)
+    assert (job.phase in (Phase.STOPPING, Phase.CLEANUP)) == bool(run.stop or run.setback or run.result)
+    assert (job.phase is Phase.CLEANUP) == (run.result is not None)
 
 
 def check_invariants(state):
@@ -258,7 +269,8 @@ def check_invariants(state):
     used = defaultdict(Counter)
     for job in state.running.values():
         assert sum(slot.count for slot in job.run.slots) == job.request.totals["nodect"]
-        for slot in job.run.slots:
+        check_parts(state, job)
+        for slot in job.run.live_slots:
             needs = job.request.chunks[slot.chunk].needs
             used[slot.node].update({name: amount * slot.count for name, amount in needs.items()})
             assert not job.request.exclusive or len(state.nodes[slot.node].jobs) == 1

@@ -95,11 +95,11 @@ def _hours(seconds: float) -> float:
 
 def _running(model: ReadModel, job: Job, since: float, until: float) -> Sums | None:
     assert job.run
-    started, held = job.run.started, model.held_by_node(job)
+    started = job.run.started
     if (seconds := until - max(started, since)) <= 0:
         return None
     amounts = (job.run.usage.get(name, 0) * seconds for name in ("ncpus", "ngpus", "mem"))
-    cput = held.cput * seconds / (model.now - started) if held else 0
+    cput = model.used_so_far(job)[0] * seconds / (model.now - started)
     return *job.payer, 1, 0, *amounts, cput, started - job.origin.time
 
 

@@ -68,6 +68,7 @@ class Record(Struct, gc=False):
     serial: int
     job: Job
     history: list[Happening]
+    corrects: bool = False  # It has a result that came late, and stands in place of the job's earlier final record.
 
     @property
     def final(self) -> bool:
@@ -88,6 +89,7 @@ class _Page(Struct):
     table: JobTable
     serials: list[int]
     histories: list[list[Happening]]
+    corrections: list[int] = []  # Their places.
 
 
 _PAGES = msgspec.msgpack.Decoder(_Page)
@@ -253,6 +255,8 @@ class Archive:
         page = self._db.execute("INSERT INTO pages VALUES (NULL, ?, ?, ?, ?)", head).lastrowid
         rows = [_row(record, page, place) for place, record in enumerate(records)]
         self._db.executemany(f"REPLACE INTO records VALUES ({', '.join('?' * len(rows[0]))})", rows)
+        stale = [(*record.job.key, record.serial) for record in records if record.corrects]
+        self._db.executemany("DELETE FROM records WHERE final AND job = ? AND member = ? AND serial < ?", stale)
 
     def _read_page(self, page: int) -> list[Record]:
         with self._using():
@@ -282,6 +286,7 @@ def _row(record: Record, page: int | None, place: int) -> tuple[object, ...]:
 def _paged(records: list[Record]) -> Iterator[tuple[list[Record], bytes]]:
     """A page must fit in a message, whatever the jobs' environments."""
     page = _Page(JobTable.of(r.job for r in records), [r.serial for r in records], [r.history for r in records])
+    page.corrections = [place for place, record in enumerate(records) if record.corrects]
     if len(plain := msgspec.msgpack.encode(page)) <= limits.MIB or len(records) == 1:
         yield records, zlib.compress(plain, 1)
     else:
@@ -291,4 +296,7 @@ def _paged(records: list[Record]) -> Iterator[tuple[list[Record], bytes]]:
 
 def _decoded(data: bytes) -> list[Record]:
     page = _PAGES.decode(zlib.decompress(data))
-    return list(map(Record, page.serials, page.table.jobs(), page.histories))
+    records = list(map(Record, page.serials, page.table.jobs(), page.histories))
+    for place in page.corrections:
+        records[place].corrects = True
+    return records

@@ -98,7 +98,7 @@ class DailyTotals:
     def nearest_edge(self, moment: float) -> int:
         return min(self.edge_before(moment), self.edge_after(moment), key=lambda edge: abs(edge - moment))
 
-    def add(self, run: UsedRun) -> None:
+    def add(self, run: UsedRun, sign: int = 1) -> None:
         started, ended, edges = run.started, max(run.ended, run.started), self._edges
         if started < edges[0] or ended >= edges[-1]:
             self._cover(started)
@@ -106,16 +106,16 @@ class DailyTotals:
         first = bisect_right(edges, started) - 1
         for position in range(first, bisect_right(edges, ended)):
             day = self._day(edges[position], (run.user, run.project, run.queue))
-            seconds = min(ended, edges[position + 1]) - max(started, edges[position])
+            seconds = sign * (min(ended, edges[position + 1]) - max(started, edges[position]))
             day.cpu_seconds += run.cpus * seconds
             day.gpu_seconds += run.gpus * seconds
             day.byte_seconds += run.mem * seconds
-            day.cput += run.cput * seconds / (ended - started) if ended > started else run.cput
+            day.cput += run.cput * seconds / (ended - started) if ended > started else sign * run.cput
             if run.final:
                 counts = day.began if position == first else day.carried
-                counts.jobs += 1
-                counts.failed += not run.succeeded
-                counts.waited += started - run.submitted
+                counts.jobs += sign
+                counts.failed += 0 if run.succeeded else sign
+                counts.waited += sign * (started - run.submitted)
 
     def _day(self, start: int, payer: Payer) -> Day:
         number = start // _BLOCK_SECONDS

@@ -6,10 +6,19 @@ from collections.abc import Iterator
 
 from batchbus.api import Explanation, Happening
 from batchbus.feasibility.eligibility import never_runs, unplaceable
-from batchbus.feasibility.pending_reasons import NotKnown, OnHold, QueueGone, QueueStopped, ServiceDown, clock
+from batchbus.feasibility.pending_reasons import (
+    DependsOnUnknown,
+    NotKnown,
+    OnHold,
+    QueueGone,
+    QueueStopped,
+    ServiceDown,
+    clock,
+)
 from batchbus.ids import WHOLE
 from batchbus.messages import events
 from batchbus.model.job import DELETED_STATUS, NO_LIMIT, Job, JobKey, Kind, Outcome
+from batchbus.model.life_cycle import Phase
 from batchbus.refusal import Code, Refused
 from batchbus.scheduling.scheduler import Scheduler
 from batchbus.scheduling.transaction import Transaction
@@ -20,7 +29,7 @@ from batchbus_aggregator.views import JobViews, ending
 
 _STARTS_PER_STEP = 500
 _REVIEWS_PER_STEP = 5000
-_NO_TIME_HELPS = OnHold | QueueGone | QueueStopped | ServiceDown | NotKnown
+_NO_TIME_HELPS = OnHold | DependsOnUnknown | QueueGone | QueueStopped | ServiceDown | NotKnown
 _NO_ESTIMATE = "Its start cannot be estimated: "
 
 
@@ -64,7 +73,9 @@ class LookAhead:
         def note_ends(running: list[Job]) -> None:
             for job in running:
                 assert job.run
-                heapq.heappush(ends, (now if job.run.stop else job.run.end, job.key, job.attempts))
+                end = state.end_of(job.run)
+                leaving = job.phase in (Phase.STOPPING, Phase.CLEANUP) and end < math.inf
+                heapq.heappush(ends, (now if leaving else end, job.key, job.attempts))
 
         # A new scheduler looks at every job, which is too much for one step.
         unseen = [*transaction.changed, *(job for job in state.running.values() if job.index != WHOLE)]
@@ -91,7 +102,7 @@ class LookAhead:
             while ends and ends[0][0] <= now:
                 _, key, attempt = heapq.heappop(ends)
                 if (due := state.running.get(key)) and due.run and due.attempts == attempt:
-                    again = due.run.stop and due.run.stop.rerun
+                    again = due.run.stop.rerun if due.run.stop else due.run.again
                     outcome = Outcome("exit", DELETED_STATUS if due.run.stop else 0)
                     transaction.make(events.Requeued(*key) if again else events.Ended(due.id, outcome, due.index))
 
@@ -160,6 +171,11 @@ def _history(model: ReadModel, job: Job) -> list[Happening]:
 
 def _what_remains(state: State, job: Job) -> str:
     """Why a job still waits once all that has a walltime has ended."""
+    if stranded := state.stranded_jobs():
+        assert stranded[0].run
+        node = state.silent_nodes_of(stranded[0].run)[0]
+        if job.unmet or not unplaceable(state, job):
+            return f"it may depend on when node {node} answers again"
     if job.unmet:
         return "what it depends on has no time either"
     if not state.running or (not job.request.reservation and unplaceable(state, job)):

@@ -11,7 +11,7 @@ Notable = events.Altered | events.Held | events.Stopping | events.Signalled | ev
 
 
 def start_of(run: Run) -> Happening:
-    nodes = list(dict.fromkeys(slot.node for slot in run.slots))
+    nodes = list(run.parts)
     return Happening(
         run.started, f"started on {', '.join(nodes[:5])}" + f" and {len(nodes) - 5} more" * (len(nodes) > 5)
     )
@@ -39,7 +39,8 @@ def happenings_of(event: Notable, job: Job, time: float) -> list[Happening]:
             text = f"sent signal {event.signal} by {event.by}"
         case events.Requeued():
             assert job.run
-            again = Happening(time, "queued again" + f", as {event.why}" * bool(event.why))
+            cause = event.retry.setback.in_words() if event.retry else event.why
+            again = Happening(time, f"queued again, as {cause}" if cause else "queued again")
             return [start_of(job.run), again] if event.ran else [again]
         case _:
             assert_never(event)

@@ -18,6 +18,7 @@ from batchbus.messages import events
 from batchbus.messages.node_protocol import Attempt, AttemptStatus
 from batchbus.model.index_set import Effort, IndexSet
 from batchbus.model.job import Job, Outcome
+from batchbus.model.life_cycle import Phase
 from batchbus.refusal import Code, Refused
 from batchbus.state.dependencies import Fate
 from batchbus.state.ownership import unknown_job
@@ -69,6 +70,7 @@ class ReadModel:
         self.archive = archive
         self.state = snapshot.state()
         self.state.on_change = self._changed
+        self.state.on_correction = self._corrected
         self.listeners: list[Callable[[Job], None]] = []  # They hear of every job that an event touches.
         self.on_fault = on_fault
         self.flawed = False  # An event could not be folded, so no snapshot may be taken of this.
@@ -193,10 +195,21 @@ class ReadModel:
                 found += record.history
         return found
 
+    def status_on(self, node: str, job: Job) -> AttemptStatus | None:
+        return self.usage.get(node, {}).get(Attempt(job.id, job.index, job.attempts))
+
     def held_by_node(self, job: Job) -> AttemptStatus | None:
-        if job.run is None:
-            return None
-        return self.usage.get(job.run.slots[0].node, {}).get(Attempt(job.id, job.index, job.attempts))
+        """The part that has its script."""
+        return self.status_on(job.run.first_node, job) if job.run else None
+
+    def used_so_far(self, job: Job) -> tuple[float, int]:
+        """A running job's cpu time and memory, over all of its nodes."""
+        assert job.run
+        cput, mem = 0.0, 0
+        for node, part in job.run.parts.items():
+            used = part if part.phase is Phase.ENDED else self.status_on(node, job) or part
+            cput, mem = cput + used.cput, mem + used.mem
+        return cput, mem
 
     def _first_totals(self) -> DailyTotals:
         """A snapshot of format 1 has none, so they begin with what history still has."""
@@ -220,7 +233,25 @@ class ReadModel:
         history = self.happenings.setdefault(event.job, {}).setdefault(index, [])
         history[:] = [*history, *happenings_of(event, job, time)][-_MOST_HAPPENINGS:]
         if isinstance(event, events.Requeued) and event.ran:
-            self._record(replace(job, script=None, modified=time, outcome=_REQUEUED), [])
+            assert job.run
+            used = event.used or _REQUEUED
+            outcome = replace(_REQUEUED, walltime=used.walltime, cput=used.cput, mem=used.mem)
+            self._record(
+                replace(job, script=None, modified=time, run=job.run.copy(), outcome=outcome, phase=Phase.ENDED), []
+            )
+
+    def _corrected(self, job: Job, before: Outcome) -> None:
+        """Its new record takes the place of the old."""
+        try:
+            old = self.archive.find(job.id, job.index)
+            if run := Record(0, replace(job, outcome=before), []).used():
+                self.totals.add(run, -1)
+            late = Happening(self.state.time, "its result became known")
+            self._record(job.copy(), [*(old.history if old else ()), late], corrects=True)
+            for listener in self.listeners:
+                listener(job)
+        except Exception as error:
+            self.on_fault("view", f"the late result of job {job.id} may not be shown everywhere", error)
 
     def _changed(self, job: Job) -> None:
         """It is called in the middle of the fold, which must not be cut short."""
@@ -252,8 +283,10 @@ class ReadModel:
         else:
             self._record(job, self.happenings[job.id].pop(job.index, []))
 
-    def _record(self, job: Job, history: list[Happening]) -> None:
-        record = Record(serial_of(self.position, _FIRST_RECORD + len(self._records)), job, history)
+    def _record(self, job: Job, history: list[Happening], corrects: bool = False) -> None:
+        if job.key in self.state.awaiting:
+            job = job.copy()  # It will change again.
+        record = Record(serial_of(self.position, _FIRST_RECORD + len(self._records)), job, history, corrects)
         self._records.append(record)
         if run := record.used():
             self.totals.add(run)

@@ -12,7 +12,8 @@ import msgspec
 from batchbus import api
 from batchbus.faults import fault_in_words
 from batchbus.feasibility.eligibility import own_obstacle, shared_obstacle
-from batchbus.feasibility.pending_reasons import NotKnown, Reason, ServiceDown, in_words, is_hopeless
+from batchbus.feasibility.node_trouble import with_own_trouble, with_shared_trouble
+from batchbus.feasibility.pending_reasons import Depends, NotKnown, Reason, ServiceDown, in_words, is_hopeless, name_of
 from batchbus.ids import WHOLE, format_id, format_indices
 from batchbus.model.catalog import Queue
 from batchbus.model.job import Blob, Job, Kind, Outcome, Run, Spec, output_path
@@ -21,6 +22,7 @@ from batchbus.model.request import Chunk, Request
 from batchbus.model.resources import resource_list
 from batchbus.refusal import Refused
 from batchbus.units import Value, format_duration
+from batchbus_aggregator.attempt_views import last_setback, likely_status, part_views, progress_in_words, stop_cause
 from batchbus_aggregator.read_model import ReadModel
 
 _CHUNKS_IN_COMMENT = 8
@@ -72,7 +74,10 @@ class JobViews:
         if outcome := job.outcome:
             view.cause, view.exit_status = outcome.cause, outcome.exit_status
         elif job.waits:
-            view.can_never_run = is_hopeless(self.reason(job))
+            reason = self.reason(job)
+            view.reason, view.can_never_run = name_of(reason), is_hopeless(reason)
+        elif job.run and view.state == "E":
+            view.exit_status = likely_status(self._model.state, job.run)
         view.cput = self.cput(job)
         if size:
             view.size = self._size(job)
@@ -83,8 +88,7 @@ class JobViews:
     def cput(self, job: Job) -> int | None:
         if job.run is None:
             return None
-        used = job.outcome or self._model.held_by_node(job)
-        return round(used.cput) if used else 0
+        return round(job.outcome.cput if job.outcome else self._model.used_so_far(job)[0])
 
     def reason(self, job: Job) -> Reason:
         model = self._model
@@ -99,13 +103,16 @@ class JobViews:
 
     def _obstacle(self, job: Job) -> Reason:
         model = self._model
-        if own := own_obstacle(model.state.jobs[job.id], model.now):
-            return own
+        whole = model.state.jobs[job.id]
+        if own := own_obstacle(whole, model.now):
+            return with_own_trouble(model.state, whole, own) if isinstance(own, Depends) else own
         key = job.kind
         if key not in self._reasons:
-            active = model.services["negotiator"]
-            self._reasons[key] = shared_obstacle(model.state, job, model.now) if active else ServiceDown("negotiator")
-        return self._reasons[key]
+            reason: Reason = ServiceDown("negotiator")
+            if model.services["negotiator"]:
+                reason = with_shared_trouble(model.state, job, shared_obstacle(model.state, job, model.now))
+            self._reasons[key] = reason
+        return with_own_trouble(model.state, job, self._reasons[key])
 
     def comment(self, job: Job) -> str:
         began = job.members.began if job.members else job.run.started if job.run else 0
@@ -117,10 +124,8 @@ class JobViews:
             return f"{text} and {ending(job, job.outcome)}"
         if job.members and job.members.waiting:
             return f"{text}; {len(job.members.waiting)} wait. {self._waiting(job)}"
-        if job.run and job.run.stop:
-            text += f" and is being stopped for {job.run.stop.by}"
-        if job.run and not self._model.state.nodes[job.run.slots[0].node].up:
-            text += "; its node is not answering"
+        if job.run:
+            text += progress_in_words(self._model.state, job, job.run)
         return text
 
     def _waiting(self, job: Job) -> str:
@@ -188,6 +193,8 @@ class JobViews:
             attempts=job.attempts,
             held_for=job.system_hold.cause if job.system_hold else None,
             depend=",".join(":".join([kind, *ids]) for kind, ids in depend.items()),
+            phase=job.phase,
+            setback=last_setback(job),
             slots=self._slots(job),
             **dict(zip(_AS_IN_SPEC, _from_spec(spec), strict=True)),
         )
@@ -199,7 +206,8 @@ class JobViews:
             detail.started = job.run.started
             held = None if job.outcome else self._model.held_by_node(job)
             detail.walltime = int(self._walltime(job, job.run))
-            detail.mem = job.outcome.mem if job.outcome else held.mem if held else 0
+            detail.mem = job.outcome.mem if job.outcome else self._model.used_so_far(job)[1]
+            detail.parts, detail.stopped_for = part_views(self._model, job), stop_cause(job.run)
             detail.session = held.session if held else 0
         if (members := job.members) and spec.array:
             waiting, running = len(members.waiting), len(members.running)
@@ -249,14 +257,17 @@ def ending(job: Job, outcome: Outcome) -> str:
         case "walltime":
             return f"exceeded resource walltime ({format_duration((job.run and job.run.walltime) or 0)})"
         case "cput" | "memory":
-            return f"exceeded resource {outcome.detail.partition(' ')[0]}: {outcome.detail}"
+            resource = outcome.resource or ("mem" if outcome.cause == "memory" else "cput")
+            return f"exceeded resource {resource}: {outcome.detail}"
         case "deleted":
             return f"terminated by {outcome.detail}" if outcome.exit_status else f"was deleted by {outcome.detail}"
         case "dependency":
             return f"depended on {outcome.detail}, which can no longer be met"
         case "not_started":
             return f"failed to start: {outcome.detail}"
-        case "members" | "lost" | "stopped" | "turned_away":
+        case "unknown":
+            return f"ended with its result unknown: {outcome.detail}"
+        case "members" | "lost" | "stopped" | "turned_away" | "start_failed" | "interrupted":
             return f"failed: {outcome.detail}"
 
 
@@ -270,7 +281,7 @@ def cpus_by_node(job: Job) -> Counter[str]:
 def node_view(model: ReadModel, node: Node) -> api.NodeView:
     catalog = model.state.catalog
     busy = "job-exclusive" if node.exclusive else "job-busy" if node.jobs and node.free.get("ncpus", 0) <= 0 else ""
-    states = ["down" * (not node.up), "offline" * bool(node.offline or node.fault or node.health), busy]
+    states = ["" if node.up else "down", "" if node.in_service else "offline", busy]
     used = {
         name: node.used(name)
         for name, resource in catalog.resources.items()
@@ -279,7 +290,7 @@ def node_view(model: ReadModel, node: Node) -> api.NodeView:
     return api.NodeView(
         node.name,
         ",".join(filter(None, states)) or "free",
-        "; ".join(filter(None, (node.fault, node.health, node.comment))),
+        "; ".join(node.comments),
         node.changed,
         node.resources,
         used,

@@ -6,6 +6,7 @@ from batchbus.feasibility.pending_reasons import hold_in_words
 from batchbus.ids import format_id, reservation_id
 from batchbus.messages import events
 from batchbus.model.job import SystemHold
+from batchbus.model.node import FailingStarts
 
 
 def log_lines(made: list[events.Decision], server: str) -> list[dict[str, Any]]:
@@ -25,7 +26,21 @@ def log_lines(made: list[events.Decision], server: str) -> list[dict[str, Any]]:
 def _rarer(event: events.Decision, server: str) -> dict[str, Any] | None:
     match event:
         case events.Requeued():
-            return {"event": "queued again", "job": format_id(event.job, server, event.index), "why": event.why}
+            why = event.retry.setback.in_words() if event.retry else "it was asked for"
+            return {"event": "queued again", "job": format_id(event.job, server, event.index), "why": why}
+        case events.ResultCame():
+            job, outcome = format_id(event.job, server, event.index), event.outcome
+            return {"event": "late result", "job": job, "cause": outcome.cause, "exit_status": outcome.exit_status}
+        case events.StartsJudged(failing=None):
+            return {"event": "node starts jobs again", "node": event.node}
+        case events.StartsJudged(failing=FailingStarts() as failing):
+            return {
+                "event": "node on trial" if failing.on_trial else "node paused",
+                "node": event.node,
+                "why": failing.why,
+            }
+        case events.FormatRaised():
+            return {"event": "format raised", "format": event.format}
         case events.Held(why=SystemHold() as hold):
             return {"event": "held", "job": format_id(event.job, server), "why": hold_in_words(hold)}
         case events.NodeUp():

@@ -30,6 +30,7 @@ class Quarantine:
         self.reservations: dict[int, float] = {}  # Each of these has until when it is set aside.
         self._nodes: dict[str, float] = {}
         self._results: dict[JobKey, float] = {}
+        self._node_checks_from: float | None = None
         self._paused_until: float | None = None
         self._pause = _FIRST_PAUSE_SECONDS
         self._blamed: list[tuple[str, Request]] = []  # Since the last pass that worked.
@@ -39,7 +40,13 @@ class Quarantine:
     def passes_paused(self) -> bool:
         return self._paused_until is not None
 
+    @property
+    def node_checks_paused(self) -> bool:
+        return self._node_checks_from is not None
+
     def expire(self, now: float) -> None:
+        if self._node_checks_from is not None and now >= self._node_checks_from:
+            self._node_checks_from = None
         _drop_expired(self.reservations, now)
         _drop_expired(self._nodes, now)
         _drop_expired(self._results, now)
@@ -67,6 +74,10 @@ class Quarantine:
         else:
             self._nodes[node] = now + _SET_ASIDE_SECONDS
             self._record("report", f"node {node} is not listened to for {_SET_ASIDE_SECONDS} s", error)
+
+    def node_check_failed(self, error: Exception, now: float) -> None:
+        self._node_checks_from = now + _SET_ASIDE_SECONDS
+        self._record("report", f"silent nodes are not looked for for {_SET_ASIDE_SECONDS} s", error)
 
     def command_failed(self, place: int, command: events.Command, error: Exception) -> None:
         why, user = fault_in_words(error), command.origin.user or "the planner"

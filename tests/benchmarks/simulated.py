@@ -13,6 +13,7 @@ import uvloop
 from batchbus.bus.connection import Bus
 from batchbus.messages import subjects
 from batchbus.messages.credential import Credential
+from batchbus.messages.formats import FORMAT
 from batchbus.messages.node_protocol import HEARTBEAT_SECONDS, AttemptStatus, Orders, Report
 from batchbus.model.catalog import NodeScripts
 from batchbus.model.job import Outcome
@@ -96,7 +97,8 @@ class Users:
 async def simulate(credential, count):
     bus, held = Bus(credential, quiet=True), {f"n{number:05}": {} for number in range(count)}
     orders_of, encode = msgspec.msgpack.Decoder(Orders).decode, msgspec.msgpack.Encoder().encode
-    inbox = asyncio.Queue()
+    inbox, scripts = asyncio.Queue(), NodeScripts()
+    first_nodes = {}  # Of the short jobs that wait for their other parts.
     await bus.connect()
     await bus.subscribe(subjects.node("*", "orders"), inbox.put_nowait)
     print("connected", file=sys.stderr, flush=True)
@@ -105,24 +107,39 @@ async def simulate(credential, count):
         while True:
             message = await inbox.get()
             name, orders, results = message.subject.split(".")[2], orders_of(message.data), []
+            ready = []
             for launch, entry in zip(orders.launches, orders.bundle.entries, strict=True):
-                if entry.spec.name == "long":
-                    held[name][launch.attempt] = AttemptStatus(launch.attempt, 0)
+                if entry.spec.name == "long" or launch.terms.wait:
+                    held[name][launch.attempt] = status = AttemptStatus(launch.attempt, 0)
+                    if launch.terms.wait:
+                        ready.append(status)
+                        if entry.spec.name != "long" and launch.slots[0].node == name:
+                            first_nodes[launch.attempt] = name
                 else:
                     results.append((launch.attempt, DONE))
             for attempt, terms in orders.terms:
                 if terms.stop and held[name].pop(attempt, None):
                     results.append((attempt, Outcome("stopped")))
-            if results:
-                await bus.publish(subjects.node(name, "results"), encode(Report(name, results)))
+                elif not terms.wait and first_nodes.get(attempt) == name:
+                    results.append((attempt, DONE))
+                    del held[name][attempt], first_nodes[attempt]
+                elif attempt in held[name]:
+                    held[name][attempt] = AttemptStatus(attempt, terms.version)
+            if results or ready:
+                await bus.publish(subjects.node(name, "results"), encode(Report(name, results, ready)))
+            if orders.challenge:
+                await heartbeat(name, orders.challenge)
+
+    async def heartbeat(name, answer=""):
+        report = Report(name, [], list(held[name].values()), DECLARED, scripts, "", answer=answer, format=FORMAT)
+        await bus.publish(subjects.node(name, "heartbeat"), encode(report))
 
     async def beat():
-        names, scripts = list(held), NodeScripts()
+        names = list(held)
         while True:
             for part in range(30):
                 for name in names[part::30]:
-                    report = Report(name, [], list(held[name].values()), DECLARED, scripts, "")
-                    await bus.publish(subjects.node(name, "heartbeat"), encode(report))
+                    await heartbeat(name)
                 await asyncio.sleep(HEARTBEAT_SECONDS / 30)
 
     await asyncio.gather(obey(), beat())

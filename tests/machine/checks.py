@@ -3,13 +3,31 @@
 That no node is overcommitted, that a snapshot loses nothing and that nothing raises is checked by the pipeline.
 """
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
+from batchbus.ids import WHOLE
 from batchbus.messages import events
 from batchbus.model.job import NO_LIMIT
 
 LICENCES = 3
+
+
+# Written out again, so that a change to the table is seen.
+LEGAL = {
+    "waiting": "setup running ended",
+    "setup": "running stopping cleanup waiting ended",
+    "running": "stopping cleanup waiting ended",
+    "stopping": "cleanup waiting ended",
+    "cleanup": "waiting ended",
+    "ended": "",
+}
+
+
+def phases_of(job):
+    parts = job.run.parts if job.run else {}
+    return {None: job.phase} | {node: part.phase for node, part in parts.items()}
 
 
 class Limits(NamedTuple):
@@ -23,7 +41,34 @@ class Checker:
         self.site, self.state, self.limits = site, site.state, limits
         self.seen = 0
         self.waiting = {}  # The indices of each live job that wait, from the events alone.
+        self.requeue_after = False
         self.put_back_at = 0.0  # The latest time from which the clock has been put back.
+
+    def watch_phases(self):
+        """After every event, and not only after every step."""
+        apply = self.state.apply
+
+        def checked(event, time):
+            key = getattr(event, "job", None), getattr(event, "index", WHOLE)
+            job = self.state.running.get(key) or self.state.jobs.get(key[0])
+            before = phases_of(job) if job else {}
+            self.nothing_is_repeated_or_failed_on_silence_alone(event)
+            apply(event, time)
+            after = phases_of(job) if job else {}
+            for name in before.keys() & after.keys():
+                assert before[name] == after[name] or after[name] in LEGAL[before[name]].split(), (event, name)
+
+        self.state.apply = checked
+
+    def nothing_is_repeated_or_failed_on_silence_alone(self, event):
+        if isinstance(event, events.Requeued):
+            job = self.state.running[event.job, event.index]
+            assert job.spec.rerunnable or not event.ran
+            if event.retry and event.retry.setback.cause == "silent":
+                assert self.requeue_after or not event.ran
+        elif isinstance(event, events.Ended) and (job := self.state.running.get((event.job, event.index))):
+            away = set(job.run.live_nodes) & self.state.silent_nodes
+            assert not (away and event.outcome.succeeded and len(job.run.parts) > 1)
 
     def clock_stepped(self, seconds):
         if seconds < 0:
@@ -34,6 +79,7 @@ class Checker:
         self.waiting_jobs_are_counted()
         self.what_is_promised_is_there()
         self.every_wait_has_a_reason()
+        self.silence_is_kept_count_of()
         if not self.state.calendar.live and not self.state.reserved_jobs:
             self.no_job_waits_that_could_start_without_delaying_the_top_job()
 
@@ -83,7 +129,8 @@ class Checker:
         bookings = [booking for item in promises for booking in item.bookings if booking.end > now]
         for moment in {max(booking.start, now) for booking in bookings}:
             present = [booking for booking in bookings if booking.start <= moment < booking.end]
-            jobs = [job for job in state.running.values() if not job.request.reservation and job.run.end > moment]
+            outside = (job for job in state.running.values() if not (job.request.reservation or job.run.result))
+            jobs = [job for job in outside if job.run.end > moment]
             if booked := sum(booking.pooled.get("lic", 0) for booking in present):
                 assert booked + sum(job.request.pooled.get("lic", 0) for job in jobs) <= LICENCES
             for node in state.nodes.values():
@@ -91,16 +138,25 @@ class Checker:
                 others = sum(self.cpus_on(node, job) for job in jobs)
                 assert held + others <= node.capacity["ncpus"] and (node.usable or not held)
 
+    def ends(self, job):
+        if any(self.state.nodes[node].silent for node in job.run.live_nodes):
+            return math.inf
+        return -math.inf if job.run.result else job.run.end
+
+    def silence_is_kept_count_of(self):
+        assert self.state.silent_nodes == {node.name for node in self.state.nodes.values() if node.silent}
+        assert all(job.run.awaited for job in self.state.awaiting.values() if job.run)
+
     def every_wait_has_a_reason(self):
         # When a job overruns, time alone changes what fits, which the scheduler sees at its next review.
-        overrun = any(job.run.end <= self.site.now for job in self.state.running.values())
+        overrun = any(self.ends(job) <= self.site.now for job in self.state.running.values())
         for view in self.site.page().jobs:
             job = self.state.jobs[int(view.id.partition(".")[0].removesuffix("[]"))]
             assert overrun or "about to start" not in view.comment, view
             assert not (job.waits and job.request.reservation) or job.request.reservation in self.state.calendar.live
 
     def cpus_on(self, node, job):
-        count = sum(slot.count for slot in job.run.slots if slot.node == node.name)
+        count = sum(slot.count for slot in job.run.live_slots if slot.node == node.name)
         return (
             node.capacity["ncpus"] if count and job.request.exclusive else count * job.request.chunks[0].needs["ncpus"]
         )
@@ -119,8 +175,8 @@ class Checker:
 
     def room(self, node, request, moment, top_job=None):
         """How many of the request's chunks the node could take at that moment."""
-        running = (job for job in self.state.running.values() if moment is None or job.run.end > moment)
-        present = [(job.request, job.run.slots) for job in running]
+        running = (job for job in self.state.running.values() if moment is None or self.ends(job) > moment)
+        present = [(job.request, job.run.live_slots) for job in running]
         present += [(self.state.jobs[top_job.job].request, top_job.slots)] if top_job else []
         here = [(other, slot.count) for other, slots in present for slot in slots if slot.node == node.name]
         if not node.usable or any(other.place.exclusive or request.exclusive for other, _ in here):
@@ -149,10 +205,9 @@ class Checker:
             )
             if too_dear or request.pooled.get("lic"):
                 continue
-            rooms = [self.room(node, request, None) for node in state.nodes.values()]
+            nodes = [node for node in state.nodes.values() if node.name not in job.avoid]
+            rooms = [self.room(node, request, None) for node in nodes]
             if top_job and job.id != top_job.job and self.site.now + (request.walltime or 2 * NO_LIMIT) > top_job.start:
-                rooms = map(
-                    min, rooms, (self.room(node, request, top_job.start, top_job) for node in state.nodes.values())
-                )
+                rooms = map(min, rooms, (self.room(node, request, top_job.start, top_job) for node in nodes))
             combine = {"pack": max, "scatter": lambda rooms: sum(room > 0 for room in rooms)}
             assert combine.get(request.place.arrangement, sum)(rooms) < request.chunks[0].count

@@ -1,4 +1,4 @@
-"""One random machine that crosses quotas, reservations, unlike nodes, arrays, requeues, failover and clock steps."""
+"""One random machine that crosses quotas, reservations, unlike nodes, arrays, parts, bad nodes, failover and clocks."""
 
 from contextlib import suppress
 from random import Random
@@ -6,7 +6,8 @@ from random import Random
 from batchbus import Refused
 from batchbus.messages import events
 from batchbus.model.job import Outcome
-from batchbus_negotiator.dispatch import first_node
+from batchbus_negotiator.completion import awaiting_on
+from batchbus_negotiator.dispatch import attempt_of
 from tests.machine.checks import LICENCES, Checker, Limits
 from tests.pipeline import Pipeline
 
@@ -14,12 +15,13 @@ NODES = {"a": "a:ncpus=4:mem=8gb", "b": "b:ncpus=4:mem=4gb", "c": "c:ncpus=2:mem
 USERS = ("alice", "bob", "carol")
 
 
-def site_file(limits, move_to):
+def site_file(limits, move_to, requeue_after):
     quota = '[[quotas]]\nname = "{0}"\nper = "{0}"\nrunning = {{ {1} = {2} }}\n'
     return (
         f'policy = "{limits.policy}"\n'
         f'[resources]\nlic = {{ type = "long", consumable = true, available = {LICENCES} }}\n'
         f'[reservations]\nusers = ["*"]\ngrace = 0\n{move_to}\n'
+        + ("[nodes]\nrequeue_after = 50\n" if requeue_after else "")
         + quota.format("user", "ncpus", limits.user_cpus)
         + quota.format("site", "jobs", limits.site_jobs)
     )
@@ -35,8 +37,12 @@ class Machine:
         self.move_to = self.choose(["", 'move_to = "workq"'])
         self.with_licences = self.choose([False, True])
         limits = self.some_limits()
-        self.site = Pipeline(site_file(limits, self.move_to), NODES.values())
+        self.requeue_after = self.random.random() < 0.3
+        self.dead = set()
+        self.site = Pipeline(site_file(limits, self.move_to, self.requeue_after), NODES.values())
         self.checker = Checker(self.site, limits)
+        self.checker.requeue_after = self.requeue_after
+        self.checker.watch_phases()
         optional = {
             self.reserve: 10,
             self.unreserve: 1,
@@ -45,6 +51,11 @@ class Machine:
             self.command_members: 8,
             self.mark_node: 3,
             self.reboot: 2,
+            self.part_fails: 8,
+            self.slow_nodes: 3,
+            self.node_dies: 3,
+            self.node_is_back: 3,
+            self.remove_node: 1,
             self.old_heartbeat: 1,
             self.change_site: 2,
             self.fail_over: 3,
@@ -79,7 +90,7 @@ class Machine:
         for _ in range(self.choose([1, 1, 4])):
             words = ["-l", f"{self.resources()},walltime={self.choose(['', 10, 10, 10, 50, 50, 50, 300])}"]
             arrays = [("-J", "1-3"), ("-J", "1-3000"), ("-J", "1-40:3,2-40:4%2")]
-            words += self.choose([(), (), (), (), (), ("-p", "5"), ("-h",), *arrays])
+            words += self.choose([(), (), (), (), (), ("-p", "5"), ("-h",), ("-r", "n"), *arrays])
             if state.last_id and self.random.random() < 0.1:
                 kind = self.choose(["after", "afterok", "afterany", "afternotok"])
                 words += ["-W", f"depend={kind}:{self.random.randint(max(state.last_id - 5, 1), state.last_id)}"]
@@ -91,19 +102,54 @@ class Machine:
             self.checker.check_starts()
 
     def end(self):
-        if running := list(self.site.state.running.values()):
-            self.site.end(
-                *self.choose(running).key, status=self.choose([0, 0, 1]), cause=self.choose(["exit", "stopped"])
-            )
+        if running := self.scripts():
+            cause = self.choose(["exit", "exit", "stopped", "unknown"])
+            self.site.end(*self.choose(running).key, status=self.choose([0, 0, 1]), cause=cause)
+
+    def scripts(self):
+        """The jobs whose script may be running, on a node that can say so."""
+        running = self.site.state.running.values()
+        alive = (job for job in running if job.run.first_node in set(job.run.live_nodes) - self.dead)
+        return [job for job in alive if not job.run.held_back]
+
+    def part_fails(self):
+        name = self.choose(["a", "a", *NODES])
+        cause = self.choose(["start_failed"] * 4 + ["turned_away", "not_started", "interrupted"])
+        for job in list(self.site.state.nodes[name].jobs.values()) if name not in self.dead else ():
+            if job.run and name in job.run.live_nodes:
+                self.site.tell(name, job, Outcome(cause))
+                self.checker.check_starts()
+
+    def slow_nodes(self):
+        self.site.slow = self.dead | set(self.random.sample(list(NODES), self.choose([0, 0, 1, 2])))
+        self.site.round()
+
+    def node_dies(self):
+        self.dead.add(name := self.choose(list(NODES)))
+        self.site.slow.add(name)
+        self.site.advance(20, self.dead)
+
+    def node_is_back(self):
+        if self.dead:
+            self.dead.remove(name := self.choose(sorted(self.dead)))
+            self.site.slow.discard(name)
+            late = [job for job in awaiting_on(self.site.state, name) if self.random.random() < 0.7]
+            self.site.join(*self.site.nodes[name], results=[(attempt_of(job), Outcome("exit", 0)) for job in late])
+
+    def remove_node(self):
+        if self.dead:
+            name = self.choose(sorted(self.dead))
+            with suppress(Refused):
+                self.site.round([events.MarkNodes(self.site.origin("root"), [name], remove=True)])
 
     def time_passes(self):
-        silent = [self.choose(list(NODES))] if self.random.random() < 0.15 else []
+        silent = self.dead | ({self.choose(list(NODES))} if self.random.random() < 0.15 else set())
         self.site.advance(self.choose([1, 1, 5, 5, 20, 20, 60, 90000]), silent)
         # Keepers are mostly prompt, but not always.
         if self.random.random() < 0.8:
-            running = [job for job in self.site.state.running.values() if first_node(job) not in silent]
-            self.site.end_all([job for job in running if job.run.stop], Outcome("stopped"))
-            self.site.end_all([job for job in running if job.run and not job.outcome and job.run.end <= self.site.now])
+            self.site.end_all([job for job in self.scripts() if job.phase == "stopping"], Outcome("stopped"))
+            self.checker.check_starts()
+            self.site.end_all([job for job in self.scripts() if job.run.end <= self.site.now])
 
     def step_clock(self):
         up = {node.name for node in self.site.state.nodes.values() if node.up}
@@ -131,7 +177,8 @@ class Machine:
             self.site.reserve(*stages, **fields)
 
     def maintain(self):
-        self.site.reserve(("", 20), arrival=self.choose([5, 100]), maintenance=[self.choose(list(NODES))])
+        with suppress(Refused):
+            self.site.reserve(("", 20), arrival=self.choose([5, 100]), maintenance=[self.choose(list(NODES))])
 
     def unreserve(self):
         if live := list(self.site.state.calendar.live):
@@ -149,7 +196,7 @@ class Machine:
                 queue = self.choose(["workq", *(f"R{live}" for live in self.site.state.calendar.live)])
                 self.site.qalter(number, "-q", queue, user="root")
             else:
-                self.site.control(action, number, "root")
+                self.site.control(action, number, "root", force=self.random.random() < 0.3)
 
     def command_members(self):
         if arrays := [job for job in self.site.state.jobs.values() if job.members]:
@@ -161,10 +208,12 @@ class Machine:
 
     def mark_node(self):
         node, offline = self.choose(list(NODES)), self.random.random() < 0.4
-        self.site.round([events.MarkNodes(self.site.origin("root"), [node], offline)])
+        with suppress(Refused):
+            self.site.round([events.MarkNodes(self.site.origin("root"), [node], offline)])
 
     def reboot(self):
         name = self.choose(list(NODES))
+        self.dead.discard(name)
         self.heartbeats.append((name, self.site.join(NODES[name], f"journal {len(self.heartbeats)}", holding=[])))
 
     def old_heartbeat(self):
@@ -174,9 +223,8 @@ class Machine:
 
     def change_site(self):
         self.checker.limits = self.some_limits()
-        self.site.apply(site_file(self.checker.limits, self.move_to))
+        self.site.apply(site_file(self.checker.limits, self.move_to, self.requeue_after))
 
     def fail_over(self):
         self.site.fail_over()
-        # All at once, as after the roll call.
-        self.site.round(reports=[(name, self.site.heartbeat(*self.site.nodes[name])) for name in NODES])
+        self.site.roll_call(self.dead)

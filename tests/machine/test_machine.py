@@ -11,4 +11,5 @@ def test_any_run_of_events_keeps_every_promise(seeds):
     for seed in seeds:
         (machine := Machine(seed)).run(100)
         seen.update(type(event).__name__ for _, event in machine.site.log)
+    assert {"PartMoved", "PartEnded", "ResultCame"} <= seen.keys()
     assert {"Started", "Requeued", "Dropped", "Booked", "Rebooked", "Unbooked", "NodeDown", "Altered"} <= seen.keys()

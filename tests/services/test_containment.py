@@ -16,7 +16,7 @@ from batchbus.scheduling.scheduler import Scheduler
 from batchbus.state.cluster import State
 from batchbus.state.quota_usage import Account
 from batchbus_aggregator import read_model, views
-from batchbus_negotiator import commands, dispatch, reconcile
+from batchbus_negotiator import commands, completion, dispatch, reconcile
 from batchbus_planner import planning, repair_monitor
 from tests.pipeline import Pipeline
 
@@ -156,7 +156,7 @@ def test_a_reservation_that_breaks_the_timekeeper_costs_no_other_job(site, plant
 
 def test_a_result_that_raises_waits_on_its_node_and_is_taken_later(site, plant, monkeypatch):
     bad, good = site.qsub("-N", "poison"), site.qsub()
-    plant(reconcile, "concluded", poisoned)
+    plant(completion.Completion, "end_part", poisoned)
     site.end_all(list(site.state.running.values()))
     assert site.running == [bad] and site.job(good).exit_status == 0 and parts(site) == {"report"}
     assert [attempt.job for _, orders in site.orders for attempt in orders.forget] == [good]

@@ -12,7 +12,7 @@ import pytest
 from batchbus.messages import events
 from batchbus.messages.verbs import VERBS
 from batchbus.service.settings import ServiceSettings
-from batchbus.state.cluster import State
+from batchbus.state import cluster as cluster_state
 from batchbus_agent.settings import AgentSettings
 from batchbus_aggregator.settings import AggregatorSettings
 from batchbus_cli.main import batchbus
@@ -63,4 +63,4 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_every_decision_has_a_fold():
-    assert set(State()._folds) == set(get_args(events.Decision))
+    assert set(cluster_state._FOLDS) == set(get_args(events.Decision))

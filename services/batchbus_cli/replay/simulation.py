@@ -7,19 +7,15 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchbus.clock import Instant
-from batchbus.ids import WHOLE
 from batchbus.limits import LARGEST_NUMBER
 from batchbus.messages import events
 from batchbus.messages.job_batch import Bundle, Entry
-from batchbus.messages.node_protocol import Attempt, Report
 from batchbus.model.catalog import Catalog
 from batchbus.model.job import Origin, Outcome, Spec
 from batchbus.refusal import Refused
 from batchbus.site.rules import Facts
-from batchbus.state.cluster import State
+from batchbus_cli.replay.simulator import Simulator
 from batchbus_cli.replay.trace import Arrival
-from batchbus_negotiator.core import Negotiator
 from batchbus_router.job_options import charged_project
 from batchbus_router.routing import Ask, Routing
 
@@ -37,26 +33,22 @@ class Result(Struct):
 
 def simulate(arrivals: list[Arrival], cpus: int, catalog: Catalog, progress: Callable[[int], None]) -> Result:
     """At each instant: ends, then arrivals, then one pass."""
-    now = arrivals[0].submit
-    negotiator, routing, result = Negotiator(State(), Instant.at(now)), Routing(catalog), Result()
-    state = negotiator.state
+    simulator, routing, result = Simulator(arrivals[0].submit), Routing(catalog), Result()
+    state = simulator.negotiator.state
     # A trace tells only of cpus, so the node is short of nothing else.
     plenty = (name for name, resource in catalog.resources.items() if resource.consumable and resource.scope == "chunk")
     declared = dict.fromkeys(plenty, str(LARGEST_NUMBER)) | {"ncpus": str(cpus)}
-    negotiator.round(
-        Instant.at(now), [events.ApplySite(Origin("root", "", now), catalog)], [(_NODE, Report("", declared=declared))]
-    )
+    simulator.run([events.ApplySite(Origin("root", "", simulator.now), catalog)])
+    simulator.send_heartbeats([(_NODE, simulator.heartbeat(_NODE, declared, "journal boot"))])
     waiting: dict[int, Arrival] = {}
     ends: list[tuple[float, int]] = []
     position = 0
-    while position < len(arrivals) or ends or negotiator.busy:
-        if not negotiator.busy:
-            now = min(
-                arrivals[position].submit if position < len(arrivals) else math.inf, ends[0][0] if ends else math.inf
-            )
-        results, commands = [], list[events.Command]()
+    while position < len(arrivals) or ends:
+        next_arrival = arrivals[position].submit if position < len(arrivals) else math.inf
+        now = simulator.now = min(next_arrival, ends[0][0] if ends else math.inf)
+        over, commands = [], list[events.Command]()
         while ends and ends[0][0] <= now:
-            results.append((Attempt(heapq.heappop(ends)[1], WHOLE, 1), _SUCCESS))
+            over.append(state.jobs[heapq.heappop(ends)[1]])
         while position < len(arrivals) and (arrival := arrivals[position]).submit <= now:
             position += 1
             number = state.last_id + len(commands) + 1
@@ -72,14 +64,12 @@ def simulate(arrivals: list[Arrival], cpus: int, catalog: Catalog, progress: Cal
             else:
                 result.refused += 1
             progress(1)
-        reports = [(_NODE, Report("", results))] if results else []
-        for event in negotiator.round(Instant.at(now), commands, reports):
+        for event in simulator.run(commands, simulator.results(over, _SUCCESS)):
             if isinstance(event, events.Started):
                 arrival = waiting.pop(event.job)
                 arrival = replace(arrival, run=min(arrival.run, event.walltime or math.inf))
                 result.runs.append((arrival, now))
                 heapq.heappush(ends, (now + arrival.run, event.job))
-        negotiator.dispatch.pending.clear()
     result.never_started = len(waiting)
     return result
 

@@ -41,7 +41,7 @@ def pool_timeline(state: State) -> Timeline:
     steps = state.calendar.tracks.get(POOL, Timeline()).copy()
     for job in state.running.values() if +state.pool_used else ():
         if job.run and job.request.pooled and not job.request.reservation:
-            steps.add(-math.inf, job.run.end, job.request.pooled)
+            steps.add(-math.inf, state.end_of(job.run), job.request.pooled)
     return steps
 
 
@@ -93,7 +93,7 @@ def place_within(state: State, job: Job, held: Mapping[Track, Mapping[str, int]]
 def take_from(held: dict[Track, Counter[str]], job: Job, sign: int = 1) -> None:
     """Takes what a running job uses out of what its reservation holds."""
     assert job.run
-    for track, amounts in (*job.request.amounts(job.run.slots).items(), (POOL, job.request.pooled)):
+    for track, amounts in (*job.request.amounts(job.run.live_slots).items(), (POOL, job.request.pooled)):
         left = held.setdefault(track, Counter())
         left.subtract({name: sign * amount for name, amount in amounts.items() if name != "vmem" or name in left})
 
@@ -114,7 +114,7 @@ def clear_until(state: State, job: Job, start: float, end: float) -> bool:
     request = job.request
     wanted = [
         (state.timeline(node), node.capacity, node.capacity if request.exclusive else amounts)
-        for name, amounts in request.amounts(job.run.slots).items()
+        for name, amounts in request.amounts(job.run.live_slots).items()
         if name in state.calendar.tracks and (node := state.nodes[name])
     ]
     wanted += [(pool_timeline(state), pool_size(state), request.pooled)] if request.pooled else []

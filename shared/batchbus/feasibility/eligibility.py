@@ -2,7 +2,17 @@
 
 from collections.abc import Iterator
 
-from batchbus.feasibility.backfill import Outlook, fit_in_reservation, fit_now, place_within, pool_free, smallest_first
+from msgspec.structs import replace
+
+from batchbus.feasibility.backfill import (
+    Fit,
+    Outlook,
+    fit_in_reservation,
+    fit_now,
+    place_within,
+    pool_free,
+    smallest_first,
+)
 from batchbus.feasibility.matchmaking import cores_in_use, gives_error, matching, meeting_own, site_allows
 from batchbus.feasibility.pending_reasons import (
     ArrayFull,
@@ -32,6 +42,7 @@ from batchbus.feasibility.pending_reasons import (
 from batchbus.model.job import Job
 from batchbus.model.request import Request, Slot
 from batchbus.model.reservation import Reservation
+from batchbus.model.setback import Retry, Setback
 from batchbus.placement.first_fit import free_room, in_doubt, place, shortage, whole_room
 from batchbus.state.cluster import State
 
@@ -73,6 +84,11 @@ def over_quota(state: State, job: Job, usage: dict[str, int]) -> OverQuota | Non
         if name := account.lacks(usage):
             return OverQuota(account, name, usage[name])
     return None
+
+
+def over_quota_at(state: State, job: Job, fit: Fit) -> OverQuota | None:
+    """Whole nodes cost what they have, so the price of an exclusive job is known only once it has a place."""
+    return over_quota(state, job, state.usage(job.request, fit.slots)) if job.request.exclusive else None
 
 
 def _least_usage(state: State, job: Job) -> dict[str, int]:
@@ -131,6 +147,17 @@ def unplaceable(state: State, job: Job) -> bool:
     return bool(_pool_shortage(state, job.request, ever=True)) or place(job.request, usable, whole_room) is None
 
 
+def fits_one_day(state: State, job: Job, avoid: tuple[str, ...], in_service: bool) -> bool:
+    """Whether the job could start on an idle cluster without those nodes, and with `in_service` without any that is away."""
+    assert job.run
+    if in_service:
+        avoid += tuple(node.name for node in state.nodes.values() if node.silent or not node.in_service)
+    trial = replace(job, retry=Retry(Setback("start_failed", job.run.first_node), avoid=avoid))
+    if reservation := state.calendar.live.get(job.request.reservation):
+        return any(_places_within(state, trial, reservation))
+    return place(job.request, matching(state, trial, state.nodes.values()), whole_room) is not None
+
+
 def shared_obstacle(state: State, job: Job, now: float) -> Reason:
     """The reason of a job that has no obstacle of its own."""
     if reason := never_runs(state, job) or limit_obstacle(state, job, now):
@@ -138,12 +165,11 @@ def shared_obstacle(state: State, job: Job, now: float) -> Reason:
     request, top_job = job.request, state.top_job
     if reservation := state.calendar.live.get(request.reservation):
         if within := fit_in_reservation(state, reservation, job, now):
-            return over_quota(state, job, state.usage(request, within.slots)) or Starting()
+            return over_quota_at(state, job, within) or Starting()
         return ReservationFull(reservation.id, ever=False)
     if anywhere := fit_now(state, job):
-        # Whole nodes cost what they have, and those that it could get may be larger than the smallest.
         fit = Outlook(state, now, top_job).fit(job) or anywhere
-        if over := over_quota(state, job, state.usage(request, fit.slots)):
+        if over := over_quota_at(state, job, fit):
             return over
         if not Outlook(state, now).fit(job):
             return _in_the_way(state, job, {slot.node for slot in anywhere.slots}, now)

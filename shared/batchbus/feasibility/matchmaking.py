@@ -83,8 +83,10 @@ def site_picks_nodes(state: State) -> bool:
 
 
 def matching(state: State, job: Job, nodes: Collection[Node]) -> Collection[Node]:
-    """The nodes that meet the job's requirements and the site's."""
+    """The nodes that meet the job's requirements and the site's, without those that it is kept off."""
     nodes = meeting_own(job.request, nodes)
+    if avoid := job.avoid:
+        nodes = [node for node in nodes if node.name not in avoid]
     if not site_picks_nodes(state):
         return nodes
     expression, ad = compiled(state.catalog.start_requirements), _site_ad(state, job)

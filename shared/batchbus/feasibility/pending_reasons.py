@@ -10,6 +10,7 @@ from batchbus.ids import format_id
 from batchbus.model.catalog import Catalog
 from batchbus.model.job import NO_LIMIT, Dependency, SystemHold, TopJob
 from batchbus.model.resources import format_value
+from batchbus.model.setback import Setback
 from batchbus.placement.first_fit import Shortage
 from batchbus.refusal import printable
 from batchbus.state.quota_usage import Account
@@ -24,6 +25,10 @@ class OnHold(Struct, frozen=True):
 class Depends(Struct, frozen=True):
     first: Dependency
     count: int
+
+
+class DependsOnUnknown(Struct, frozen=True):
+    dependency: Dependency
 
 
 class NotBefore(Struct, frozen=True):
@@ -130,12 +135,28 @@ class NotKnown(Struct, frozen=True):
     error: str
 
 
+class Stranded(Struct, frozen=True):
+    """It waits, for that reason, on a job that has a part on a silent node."""
+
+    reason: "Reason"
+    job: str
+    node: str
+
+
+class AfterFailedStart(Struct, frozen=True):
+    """That reason holds among the nodes that it is not kept off."""
+
+    reason: "Reason"
+    setback: Setback
+
+
 JobReason = OnHold | Depends | NotBefore | ArrayFull
 LimitReason = QueueGone | QueueStopped | NotBegun | NotInProject | OverQuota | SiteRequirements
 RoomReason = (
     PoolShort | NoMatch | NoNodes | NodesAway | NoRoom | TooIntricate | BehindTopJob | Reserved | ReservationFull
 )
-Reason = JobReason | LimitReason | RoomReason | ServiceDown | Starting | NotKnown
+NodeTrouble = DependsOnUnknown | Stranded | AfterFailedStart
+Reason = JobReason | LimitReason | RoomReason | NodeTrouble | ServiceDown | Starting | NotKnown
 
 
 def first_few(names: Sequence[str], most: int = 5) -> str:
@@ -144,6 +165,11 @@ def first_few(names: Sequence[str], most: int = 5) -> str:
 
 def clock(moment: float) -> str:
     return time.strftime("%a %b %d %H:%M:%S %Y %Z", time.localtime(moment))
+
+
+def name_of(reason: Reason) -> str:
+    """As the API gives it."""
+    return type(reason).__name__
 
 
 def is_hopeless(reason: Reason) -> bool:
@@ -173,6 +199,13 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
         case Depends(first, count):
             more = f" and {count - 1} more" if count > 1 else ""
             return f"Job held by its dependency {first.kind}:{format_id(first.job, catalog.name)}{more}"
+        case DependsOnUnknown(dependency):
+            named = f"{dependency.kind}:{format_id(dependency.job, catalog.name)}"
+            return f"Job held by its dependency {named}, whose result is unknown: qrls lets it run, and qdel ends it"
+        case Stranded(inner, job, node):
+            return f"{in_words(inner, catalog)}; it waits on job {job}, whose node {node} is not answering"
+        case AfterFailedStart(inner, setback):
+            return f"{in_words(inner, catalog)}; it is to try another node, as {printable(setback.in_words())}"
         case NotBefore(moment):
             text = f"its start time is {clock(moment)}"
         case ArrayFull(limit):

@@ -10,9 +10,11 @@ from batchbus.messages.api.base import Problem
 from batchbus.messages.job_batch import Bundle
 from batchbus.model.catalog import Catalog
 from batchbus.model.job import Origin, Outcome, Spec, Stop, SystemHold, TopJob
-from batchbus.model.node import Node
+from batchbus.model.life_cycle import Phase
+from batchbus.model.node import FailingStarts, Node
 from batchbus.model.request import Request, Slot
 from batchbus.model.reservation import Booking, Definition, Denial, Ending
+from batchbus.model.setback import Retry, Setback
 from batchbus.units import Value
 
 Ranges = list[tuple[int, int, int]]
@@ -144,6 +146,12 @@ class Elected(Event):
     after: int = 0  # The position of DECIDED at which the last term ended.
 
 
+class FormatRaised(Event):
+    """Every replica and node can read this format, and from here on all is written in it."""
+
+    format: int
+
+
 class LossFound(Event):
     """Someone has seen more of DECIDED than it has. Nothing more is decided until the store is restored."""
 
@@ -183,10 +191,19 @@ class NodeUp(Event):
     fault: str = ""
     health: str = ""
     cgroups: bool = False
+    format: int = 1
 
     @classmethod
     def of(cls, node: Node) -> "NodeUp":
-        return cls(node.name, node.incarnation, node.declared, node.resources, node.fault, node.health, node.cgroups)
+        told = node.declared, node.resources, node.fault, node.health, node.cgroups, node.format
+        return cls(node.name, node.incarnation, *told)
+
+
+class StartsJudged(Event):
+    """A node whose starts fail is paused, put on trial, or with None trusted again."""
+
+    node: str
+    failing: FailingStarts | None
 
 
 class NodeDown(Event):
@@ -223,6 +240,34 @@ class Started(Event):
     slots: list[Slot]
     index: int = WHOLE
     walltime: int | None = None
+    setup: bool = False  # It has several nodes or a prologue, so its keepers will say when their parts are ready.
+
+
+class PartMoved(Event):
+    """To any phase but the last. With CLEANUP, the script's part has its result."""
+
+    job: int
+    node: str
+    phase: Phase
+    index: int = WHOLE
+    result: Outcome | None = None
+
+
+class PartOrphaned(Event):
+    job: int
+    node: str
+    index: int = WHOLE
+
+
+class PartEnded(Event):
+    """The node is free of it. An attempt on one node needs no such event: its own end says it all."""
+
+    job: int
+    node: str
+    outcome: Outcome
+    index: int = WHOLE
+    setback: Setback | None = None
+    again: bool = False  # The setback will have the job queued again.
 
 
 class TopJobChanged(Event, tag="HoldMoved"):
@@ -245,11 +290,23 @@ class Signalled(Event):
 class Requeued(Event):
     job: int
     index: int = WHOLE
-    why: str = ""  # Empty if it was asked for.
+    why: str = ""  # Only in format 1, in place of `retry` and `counts`.
     ran: bool = True
+    retry: Retry | None = None  # None if it was asked for.
+    counts: bool = False  # Towards the most attempts that nodes may cost it.
+    used: Outcome | None = None
 
 
 class Ended(Event):
+    job: int
+    outcome: Outcome
+    index: int = WHOLE
+    awaited: tuple[str, ...] = ()  # The silent nodes that may yet tell an unknown result.
+
+
+class ResultCame(Event):
+    """All the nodes that an ended job awaited have answered, or never will. The outcome may still be unknown."""
+
     job: int
     outcome: Outcome
     index: int = WHOLE
@@ -263,11 +320,12 @@ class Dropped(Event):
     members: Ranges | None = None
 
 
-NodeChange = NodeUp | NodeDown | NodeMarked | NodeRemoved
+NodeChange = NodeUp | NodeDown | NodeMarked | NodeRemoved | StartsJudged
 Decision = (
     Submitted
     | Founded
     | Elected
+    | FormatRaised
     | LossFound
     | Verdict
     | Booked
@@ -278,6 +336,10 @@ Decision = (
     | Altered
     | Held
     | Started
+    | PartMoved
+    | PartOrphaned
+    | PartEnded
+    | ResultCame
     | TopJobChanged
     | Stopping
     | Signalled

@@ -2,7 +2,8 @@
 
 import msgspec
 
-FORMAT = 2
+FORMAT = 2  # The newest that this batchbus reads.
+OLDEST_WRITTEN = 2  # A store is raised to this at once, so every service must stop for the step from an older one.
 
 
 class BrokenStore(Exception):

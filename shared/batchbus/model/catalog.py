@@ -115,6 +115,7 @@ class Catalog(Struct, frozen=True):
     policy: Policy = "default"
     reservations: ReservationRules = ReservationRules()
     scripts: NodeScripts = NodeScripts()
+    requeue_after: int = 0  # The seconds of a node's silence after which its jobs are queued again. 0 is never.
     root_jobs: bool = False
     history: int = 30 * 86400  # For how many seconds finished jobs are kept.
     start_requirements: str = ""  # HTCondor's APPEND_REQUIREMENTS, with its macros expanded.

@@ -16,6 +16,14 @@ from batchbus.units import Value
 UNLIMITED = {"vmem": LARGEST_NUMBER}
 
 
+class FailingStarts(Struct, frozen=True):
+    """Starts have failed on a node that then worked elsewhere. It is out of service for `pause` seconds."""
+
+    why: str
+    pause: float
+    on_trial: bool = False  # The pause is over, and its next start decides.
+
+
 class Node(Struct, eq=False):
     name: str
     incarnation: str = ""  # Changes when the node can no longer account for the attempts that it was given.
@@ -26,17 +34,33 @@ class Node(Struct, eq=False):
     jobs: dict[JobKey, Job] = {}
     exclusive: bool = False
     up: bool = False
+    silent: bool = False  # It has stopped answering. One that a new negotiator has yet to hear from is neither.
     offline: bool = False
     comment: str = ""
     fault: str = ""  # What is wrong with its declaration.
-    health: str = ""  # Why its health check fails.
+    health: str = ""  # Why its keeper takes no jobs for now.
+    failing: FailingStarts | None = None
+    format: int = 1  # The newest that it can read.
     cgroups: bool = False
     changed: float = 0.0
     timeline: Timeline | None = None  # Kept by State.timeline.
 
     @property
     def usable(self) -> bool:
-        return self.up and not (self.offline or self.fault or self.health)
+        return self.up and self.in_service
+
+    @property
+    def in_service(self) -> bool:
+        paused = self.failing is not None and not self.failing.on_trial
+        return not (self.offline or self.fault or self.health or paused)
+
+    @property
+    def comments(self) -> list[str]:
+        """Why it is out of service, and what a manager has noted."""
+        paused = ""
+        if self.failing and not self.failing.on_trial:
+            paused = f"starts fail here that work elsewhere, and it will try again by itself: {self.failing.why}"
+        return [text for text in (self.fault, self.health, paused, self.comment) if text]
 
     def declare(self, resources: dict[str, Value]) -> None:
         capacity = UNLIMITED | {name: value for name, value in resources.items() if type(value) is int}

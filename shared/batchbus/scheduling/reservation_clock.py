@@ -114,7 +114,7 @@ class ReservationClock:
                 continue  # The clock was put back, to before its reservation began.
             take_from(left, job)
             # A node that is taken offline keeps its jobs, though the reservation has moved off it.
-            nodes = [slot.node for slot in job.run.slots if not active or state.nodes[slot.node].usable]
+            nodes = [name for name in job.run.live_nodes if not active or state.nodes[name].usable]
             if any(-left[track] for track in nodes) or (job.request.pooled and -left[POOL]):
                 take_from(left, job, -1)
                 self._expire(job, number)
@@ -129,7 +129,7 @@ class ReservationClock:
         if request := self._moved(job):
             make(events.Altered(job.id, job.spec, request, by, job.index))
         elif job.run:
-            make(events.Stopping(job.id, Stop(by), job.index))
+            make(events.Stopping(job.id, Stop(by, reservation=number), job.index))
         else:
             self._transaction.end_unstarted(job, Outcome("deleted", None, by))
 

@@ -22,10 +22,13 @@ class Transaction:
         self.changed: dict[Job, None] = {}
         # Hears of each decision before it is applied. It is set only while this negotiator leads.
         self.watcher: Callable[[events.Decision], None] | None = None
+        self.observer: Callable[[events.Decision], None] | None = None  # The same, besides the scheduler.
 
     def make(self, event: events.Decision) -> None:
         assert self.watcher
         self.watcher(event)
+        if self.observer:
+            self.observer(event)
         self.state.apply(event, self.now)
         self.events.append(event)
 

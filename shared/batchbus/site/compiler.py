@@ -67,7 +67,8 @@ def compile_site(source: str, condor_config: str | None = None) -> Catalog:
     with within("reservations"):
         catalog = replace(catalog, reservations=_reservations(read(site.reservations, ReservationsEntry), catalog))
     with within("nodes"):
-        catalog = replace(catalog, scripts=_scripts(read(site.nodes, NodesEntry)), root_jobs=site.root_jobs)
+        nodes = read(site.nodes, NodesEntry)
+        catalog = replace(catalog, scripts=_scripts(nodes), root_jobs=site.root_jobs, **_times(nodes, "requeue_after"))
     rules, quotas = list(_rules(site.rules, catalog)), list(_quotas(site.quotas, catalog))
     return replace(
         catalog, default_queue=default.name, rules=rules, quotas=quotas, policy=site.policy, **_times(site, "history")

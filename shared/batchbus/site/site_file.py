@@ -74,6 +74,7 @@ class NodesEntry(Struct):
     health_check: str = ""
     health_interval: Any = None
     timeout: Any = None
+    requeue_after: Any = None
 
 
 class ProjectEntry(Struct):

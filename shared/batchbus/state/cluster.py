@@ -11,17 +11,17 @@ import msgspec
 
 from batchbus.clock import TOLERANCE_SECONDS
 from batchbus.faults import OnFault
-from batchbus.ids import WHOLE
 from batchbus.limits import LARGEST_NUMBER
 from batchbus.messages import events
 from batchbus.messages.lineage import Lineage
 from batchbus.model.catalog import Catalog
-from batchbus.model.index_set import IndexSet
 from batchbus.model.job import Blob, Job, JobKey, Members, Outcome, Run, TopJob
+from batchbus.model.life_cycle import Phase, moved
 from batchbus.model.node import UNLIMITED, Node, Nodes
 from batchbus.model.request import Request, Slot
 from batchbus.model.timeline import Timeline
 from batchbus.placement.node_index import NodeIndex
+from batchbus.state import avoidance, job_fold, node_fold
 from batchbus.state.calendar import Calendar
 from batchbus.state.dependencies import Dependencies
 from batchbus.state.fair_share import Shares
@@ -29,7 +29,7 @@ from batchbus.state.quota_usage import Quotas
 
 
 class State:
-    """`on_change` hears of every job that an event touched."""
+    """`on_change` hears of every job that an event touched, and `on_correction` of a late result, with the old one."""
 
     def __init__(self) -> None:
         self.catalog = Catalog()
@@ -37,11 +37,13 @@ class State:
         self.shares = Shares()
         self.nodes = Nodes()
         self.open_nodes: dict[Node, None] = {}  # Those that are usable and have a free cpu.
+        self.silent_nodes: set[str] = set()
         self.node_index = NodeIndex()
         self.top_job: TopJob | None = None
         self.calendar = Calendar()
         self.reserved_jobs: dict[int, dict[Job, None]] = {}  # Those that run in each reservation.
         self.store = ""
+        self.format = 1  # That all is written in.
         self.restored: events.Restored | None = None
         self.lineage = Lineage()
         self.loss = ""  # The evidence, once the store is known to have lost data.
@@ -50,36 +52,16 @@ class State:
         self._usable_capacity: Counter[str] | None = None
         self.jobs: dict[int, Job] = {}
         self.running: dict[JobKey, Job] = {}
+        # Jobs that have ended, and whose result a silent node may yet tell. With a member, its array is here too.
+        self.awaiting: dict[JobKey, Job] = {}
+        self.avoiding: set[int] = set()  # Has every job that is kept off some node.
         self.dependencies = Dependencies(self.jobs)
         self.pool_used: Counter[str] = Counter()
         self.time = 0.0
         self.on_change: Callable[[Job], None] = lambda job: None
+        self.on_correction: Callable[[Job, Outcome], None] = lambda job, before: None
         self._blobs: WeakValueDictionary[bytes, Blob] = WeakValueDictionary()
         self._requests: WeakValueDictionary[bytes, Request] = WeakValueDictionary()
-        self._folds: dict[type, Callable[[Any], None]] = {
-            events.Submitted: self._submitted,
-            events.Founded: self._founded,
-            events.Elected: self._elected,
-            events.LossFound: self._loss_found,
-            events.Verdict: self._verdict,
-            events.Booked: self._calendar_changed,
-            events.Rebooked: self._calendar_changed,
-            events.Unbooked: self._calendar_changed,
-            events.CatalogChanged: self._catalog_changed,
-            events.NodeUp: self._node_up,
-            events.NodeDown: self._node_down,
-            events.NodeMarked: self._node_marked,
-            events.NodeRemoved: self._node_removed,
-            events.Altered: self._altered,
-            events.Held: self._held,
-            events.Started: self._started,
-            events.TopJobChanged: self._top_job_changed,
-            events.Stopping: self._stopping,
-            events.Signalled: self._signalled,
-            events.Requeued: self._requeued,
-            events.Ended: self._ended,
-            events.Dropped: self._dropped,
-        }
 
     @property
     def last_id(self) -> int:
@@ -93,7 +75,7 @@ class State:
         if time < self.time - TOLERANCE_SECONDS:
             self._rewind(time)
         self.time = time
-        self._folds[type(event)](event)
+        _FOLDS[type(event)](self, event)
 
     def follow(self, event: events.Decision, time: float, on_fault: OnFault) -> bool:
         """For a service that decides nothing, and does better with a flawed state than with none. False on a fault."""
@@ -110,7 +92,10 @@ class State:
         fork.catalog, fork.top_job, fork.time, fork.elected = self.catalog, self.top_job, self.time, self.elected
         fork.store, fork.pool_used, fork.shares = self.store, self.pool_used.copy(), copy.deepcopy(self.shares)
         fork.restored, fork.lineage, fork.loss = self.restored, self.lineage, self.loss
+        fork.format, fork.silent_nodes, fork.avoiding = self.format, set(self.silent_nodes), set(self.avoiding)
         fork.jobs = {number: job.copy() for number, job in self.jobs.items()}
+        for key, job in self.awaiting.items():
+            fork.awaiting[key] = job.copy() if job.outcome else fork.jobs[job.id]
         for number, index in self.running:
             job = fork.jobs[number]
             fork.running[number, index] = job.members.running[index] if job.members else job
@@ -135,9 +120,28 @@ class State:
                 if job.run and not self.calendar.covers(number := job.request.reservation, node.name, self.time):
                     if number and job.run.stop:
                         continue  # Its reservation has turned it out, and the next one will not wait for it.
-                    own = [slot for slot in job.run.slots if slot.node == node.name]
-                    steps.add(-math.inf, job.run.end, self.taken(job.request, own)[node.name])
+                    own = job.run.slots_on(node.name)
+                    steps.add(-math.inf, self.end_of(job.run), self.taken(job.request, own)[node.name])
         return node.timeline
+
+    def forget_timelines(self, job: Job) -> None:
+        assert job.run
+        for name in job.run.parts:
+            self.nodes[name].timeline = None
+
+    def silent_nodes_of(self, run: Run) -> list[str]:
+        """Those where it still has a part."""
+        return sorted(name for name in run.parts.keys() & self.silent_nodes if run.parts[name].phase is not Phase.ENDED)
+
+    def stranded_jobs(self) -> list[Job]:
+        """Those with a part on a silent node."""
+        return list({job: None for name in sorted(self.silent_nodes) for job in self.nodes[name].jobs.values()})
+
+    def end_of(self, run: Run) -> float:
+        """When its room can be counted on: never while it has a part on a silent node, and at once after its script."""
+        if self.silent_nodes and self.silent_nodes_of(run):
+            return math.inf
+        return run.started if run.result else run.end
 
     def taken(self, request: Request, slots: list[Slot]) -> dict[str, dict[str, int]]:
         """What the slots keep from others on each node."""
@@ -196,27 +200,13 @@ class State:
         for node in self.nodes.values():
             node.timeline, node.changed = None, min(node.changed, time)
         self.elected = min(self.elected, time)
-        self._capacity_changed()
-
-    def _touch(self, job: Job) -> None:
-        job.revision += 1
-        job.modified = self.time
-        if self.top_job and self.top_job.job == job.id and job.index == WHOLE:
-            self.top_job = None
-        self.on_change(job)
-
-    def _submitted(self, event: events.Submitted) -> None:
-        self.dependencies.add_jobs(event.first, len(event.bundle.entries))
-        tally = self.shares.users[event.origin.user]
-        for job in self.jobs_in(event):
-            self.jobs[job.id] = job
-            tally.waiting += len(job.members.every) if job.members else 1
-            if job.spec.depend:
-                self.dependencies.link(job)
-            self.on_change(job)
+        self.capacity_changed()
 
     def _founded(self, event: events.Founded) -> None:
         self.store, self.restored, self.loss = event.store, event.restored, ""
+
+    def _format_raised(self, event: events.FormatRaised) -> None:
+        self.format = self.dependencies.format = event.format
 
     def _loss_found(self, event: events.LossFound) -> None:
         self.loss = event.evidence
@@ -227,9 +217,9 @@ class State:
         self.open_nodes.clear()
         self.elected = self.time
         self.lineage = self.lineage.followed_by(event.term, event.after)
-        self._capacity_changed()
+        self.capacity_changed()
 
-    def _capacity_changed(self) -> None:
+    def capacity_changed(self) -> None:
         self._usable = self._usable_capacity = None
         self.calendar.version += 1
 
@@ -240,12 +230,17 @@ class State:
         for track in self.calendar.apply(event, self.time, self.catalog.reservations.window):
             if isinstance(track, str):
                 self.nodes[track].timeline = None
+        for number in sorted(self.avoiding):
+            if self.jobs[number].request.reservation == event.reservation:
+                avoidance.forget(self.jobs[number])
+                self.on_change(self.jobs[number])
 
     def _catalog_changed(self, event: events.CatalogChanged) -> None:
         for catalog, sign in ((self.catalog, -1), (event.catalog, 1)):
             self.shares.add_capacity({name: resource.available for name, resource in catalog.resources.items()}, sign)
         self.catalog = event.catalog
-        self._capacity_changed()
+        avoidance.forget_all(self)
+        self.capacity_changed()
         self._count_quotas()
 
     def _count_quotas(self) -> None:
@@ -253,39 +248,8 @@ class State:
         for job in self.running.values():
             self.quotas.charge(job, 1)
 
-    def _node_up(self, event: events.NodeUp) -> None:
-        node = self.nodes[event.node] = self.nodes[event.node]
-        self.nodes.leaving.pop(event.node, None)
-        self.shares.add_capacity(node.capacity, -1)
-        node.declare(event.resources)
-        self.shares.add_capacity(node.capacity, 1)
-        node.incarnation, node.declared, node.fault = event.incarnation, event.declared, event.fault
-        node.up, node.health, node.cgroups, node.changed = True, event.health, event.cgroups, self.time
-        self._index(node)
-        self._capacity_changed()
-
-    def _node_down(self, event: events.NodeDown) -> None:
-        node = self.nodes[event.node]
-        node.up, node.changed = False, self.time
-        self._index(node)
-        self._capacity_changed()
-
-    def _node_marked(self, event: events.NodeMarked) -> None:
-        node = self.nodes[event.node]
-        node.offline, node.comment, node.changed = event.offline, event.comment, self.time
-        self._index(node)
-        self._capacity_changed()
-
-    def _node_removed(self, event: events.NodeRemoved) -> None:
-        node = self.nodes.pop(event.node)
-        self.shares.add_capacity(node.capacity, -1)
-        node.free = {name: -node.used(name) for name in node.free}
-        node.capacity, node.offline, node.comment = {}, False, ""
-        if node.jobs:
-            self.nodes.leaving[node.name] = node
-        self._capacity_changed()
-
-    def _index(self, node: Node, gained: bool = True) -> None:
+    def index(self, node: Node, gained: bool = True) -> None:
+        """After any change of what the node has free, or of whether it is usable."""
         node.timeline = None
         if node.free.get("ncpus", 0) > 0 and node.usable and not node.exclusive:
             self.open_nodes[node] = None
@@ -297,129 +261,40 @@ class State:
     def _top_job_changed(self, event: events.TopJobChanged) -> None:
         self.top_job = event.top_job
 
-    def _altered(self, event: events.Altered) -> None:
-        job = self.running.get((event.job, event.index)) or self.jobs[event.job]
-        if run := job.run:
-            # Its walltime is on timelines, and its queue decides which quotas and which reservation it counts in.
-            self.occupy(job, run, -1)
-            if event.request.walltime != job.request.walltime:
-                run.walltime = event.request.walltime
-            job.spec, job.request, run.version = event.spec, self.shared_request(event.request), run.version + 1
-            self.occupy(job, run, 1)
-        else:
-            if job.unmet:
-                job.freed = self.time
-            self.dependencies.unlink(job)
-            job.spec, job.request = event.spec, self.shared_request(event.request)
-            self.dependencies.link(job)
-        self._touch(job)
-
-    def _held(self, event: events.Held) -> None:
-        job = self.jobs[event.job]
-        if job.holds and not (event.holds or job.run):
-            job.freed = self.time
-        job.holds = event.holds
-        job.system_hold = (event.why or job.system_hold) if "s" in event.holds else None
-        self._touch(job)
-
-    def _started(self, event: events.Started) -> None:
-        job = whole = self.jobs[event.job]
-        if members := whole.members:
-            members.waiting.remove(event.index)
-            first, members.began = not members.began, members.began or self.time
-            job = members.running[event.index] = whole.member(event.index)
-            members.requeued.pop(event.index, None)
-            self.on_change(whole)
-        job.attempts += 1
-        job.run = Run(event.slots, self.time, event.walltime, self.usage(job.request, event.slots))
-        self.shares.started(job, self.time)
-        self.occupy(job, job.run, 1)
-        self._touch(job)
-        if members is None or first:
-            self._tell_dependents(event.job)
-
-    def _stopping(self, event: events.Stopping) -> None:
-        job = self.running[event.job, event.index]
-        assert job.run
-        job.run.stop = event.stop
-        if job.request.reservation:  # If it has been turned out, timelines no longer count it.
-            for slot in job.run.slots:
-                self.nodes[slot.node].timeline = None
-        job.run.version += 1
-        self._touch(job)
-
-    def _signalled(self, event: events.Signalled) -> None:
-        job = self.running[event.job, event.index]
-        assert job.run
-        job.run.signals += (event.signal,)
-        job.run.version += 1
-        self._touch(job)
-
-    def _requeued(self, event: events.Requeued) -> None:
-        job = self.running[event.job, event.index]
-        assert job.run
-        self.occupy(job, job.run, -1)
-        job.run, job.rerun, job.node_failures = None, job.rerun or event.ran, job.node_failures + bool(event.why)
-        self.shares.users[job.origin.user].waiting += 1
-        whole = self.jobs[event.job]
-        if members := whole.members:
-            del members.running[event.index]
-            members.waiting.put_back(event.index)
-            members.requeued[event.index] = job.attempts, job.rerun, job.node_failures
-        self._touch(whole)
-
-    def _ended(self, event: events.Ended) -> None:
-        whole = self.jobs[event.job]
-        members = whole.members
-        job = members.running.pop(event.index) if members else whole
-        if job.run:
-            self.occupy(job, job.run, -1)
-            self.shares.ran(job, self.time - job.run.started)
-        else:
-            self.shares.users[job.origin.user].waiting -= 1
-        self._finish(job, event.outcome)
-        if members:
-            members.failed += not event.outcome.succeeded
-            self._members_changed(whole, members)
-
-    def _dropped(self, event: events.Dropped) -> None:
-        whole = self.jobs[event.job]
-        members = whole.members
-        assert members
-        members.dropped = event.outcome
-        before = len(members.waiting)
-        if event.members is None:
-            members.waiting, members.given_up = IndexSet(), True
-        else:
-            members.waiting.discard(range(*part) for part in event.members)
-        members.dropped_count += before - len(members.waiting)
-        self.shares.users[whole.origin.user].waiting -= before - len(members.waiting)
-        self._members_changed(whole, members)
-
-    def _members_changed(self, whole: Job, members: Members) -> None:
-        if members.waiting or members.running:
-            self.on_change(whole)
-        elif members.given_up and members.dropped:
-            # PBS's codes for an array: 1 if a member failed, 2 if one was deleted.
-            self._finish(whole, msgspec.structs.replace(members.dropped, exit_status=2 if members.began else None))
-        else:
-            counts = (members.failed, "failed"), (members.dropped_count, "were deleted")
-            detail = " and ".join(f"{count} of {len(members.every)} members {verb}" for count, verb in counts if count)
-            self._finish(whole, Outcome("members", 2 if members.dropped_count else min(members.failed, 1), detail))
-
-    def _finish(self, job: Job, outcome: Outcome) -> None:
-        job.outcome = outcome
-        job.script = None
-        if job.index == WHOLE:
-            del self.jobs[job.id]
-            self.dependencies.ended(job, outcome.succeeded)
-            self._tell_dependents(job.id)
-        self._touch(job)
-
     def occupy(self, job: Job, run: Run, sign: int) -> None:
-        """Usage changes here and nowhere else, so it always equals the sum over the running jobs."""
+        """Usage changes here and in `free_part`, so it always equals the sum over the live parts."""
+        request, starts = job.request, sign > 0
+        self._occupy_slots(job, run.live_slots, sign)
+        if request.pooled:
+            self.pool_used.update({name: sign * amount for name, amount in request.pooled.items()})
+        self._charge(job, run, sign)
+        if starts:
+            self.running[job.key] = job
+        else:
+            del self.running[job.key]
+        if number := request.reservation:
+            jobs = self.reserved_jobs.setdefault(number, {})
+            if starts:
+                jobs[job] = None
+            else:
+                del jobs[job]
+            if not jobs:
+                del self.reserved_jobs[number]
+
+    def free_part(self, job: Job, run: Run, name: str) -> None:
+        slots, part = run.slots_on(name), run.parts[name]
+        if self.nodes[name].silent:
+            self.forget_timelines(job)
+        part.phase = moved(part.phase, Phase.ENDED)
+        self._occupy_slots(job, slots, -1)
+        self._charge(job, run, -1)
+        freed = job.request.amounts(slots)[name] | self.taken(job.request, slots)[name]
+        run.still_charged = {key: max(amount - freed.get(key, 0), 0) for key, amount in run.charged.items()}
+        self._charge(job, run, 1)
+
+    def _occupy_slots(self, job: Job, slots: list[Slot], sign: int) -> None:
         key, request, starts = (job.id, job.index), job.request, sign > 0
-        for slot in run.slots:
+        for slot in slots:
             node, count = self.nodes[slot.node], sign * slot.count
             free = node.free
             for name, amount in request.chunks[slot.chunk].needs.items():
@@ -429,25 +304,24 @@ class State:
             else:
                 node.jobs.pop(key, None)
             node.exclusive = starts and request.exclusive
-            self._index(node, gained=not starts)
-        if request.pooled:
-            self.pool_used.update({name: sign * amount for name, amount in request.pooled.items()})
-        self.quotas.charge(job, sign)
-        self.shares.charge(job, run.usage, sign, self.time)
-        if starts:
-            self.running[key] = job
-        else:
-            del self.running[key]
-        if number := request.reservation:
-            jobs = self.reserved_jobs.setdefault(number, {})
-            if sign > 0:
-                jobs[job] = None
-            else:
-                del jobs[job]
-            if not jobs:
-                del self.reserved_jobs[number]
+            self.index(node, gained=not starts)
 
-    def _tell_dependents(self, number: int) -> None:
-        for job in self.dependencies.affected_by(number) if number in self.dependencies.dependents else ():
-            job.freed = self.time
-            self.on_change(job)
+    def _charge(self, job: Job, run: Run, sign: int) -> None:
+        self.quotas.charge(job, sign)
+        self.shares.charge(job, run.charged, sign, self.time)
+
+
+_FOLDS: dict[type, Callable[[State, Any], None]] = {
+    events.Founded: State._founded,
+    events.Elected: State._elected,
+    events.FormatRaised: State._format_raised,
+    events.LossFound: State._loss_found,
+    events.Verdict: State._verdict,
+    events.Booked: State._calendar_changed,
+    events.Rebooked: State._calendar_changed,
+    events.Unbooked: State._calendar_changed,
+    events.CatalogChanged: State._catalog_changed,
+    events.TopJobChanged: State._top_job_changed,
+    **node_fold.FOLDS,
+    **job_fold.FOLDS,
+}

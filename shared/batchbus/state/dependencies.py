@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from enum import IntEnum
 
-from batchbus.model.job import Dependency, DependencyKind, Job
+from batchbus.model.job import Dependency, DependencyKind, Job, Outcome
 
 
 class Fate(IntEnum):
@@ -14,14 +14,26 @@ class Fate(IntEnum):
     FAILED = 2
     NEVER_RAN = 3
     SKIPPED = 4  # No job has this number.
+    UNKNOWN = 5
 
 
 _MET_BY: dict[DependencyKind, tuple[Fate, ...]] = {
-    "after": (Fate.SUCCEEDED, Fate.FAILED),
+    "after": (Fate.SUCCEEDED, Fate.FAILED, Fate.UNKNOWN),
     "afterok": (Fate.SUCCEEDED,),
-    "afternotok": (Fate.FAILED, Fate.NEVER_RAN),
-    "afterany": (Fate.SUCCEEDED, Fate.FAILED, Fate.NEVER_RAN),
+    "afternotok": (Fate.FAILED,),
+    "afterany": (Fate.SUCCEEDED, Fate.FAILED, Fate.UNKNOWN),
 }
+# In format 1, these too were met by a job that never ran.
+_ONCE_MET_BY_NEVER_RAN = ("afternotok", "afterany")
+
+
+def fate_of(job: Job, outcome: Outcome) -> Fate:
+    if outcome.succeeded:
+        return Fate.SUCCEEDED
+    if outcome.cause == "unknown":
+        return Fate.UNKNOWN
+    ran = bool(job.members.began) if job.members else job.run is not None or job.rerun
+    return Fate.FAILED if ran else Fate.NEVER_RAN
 
 
 class Dependencies:
@@ -29,12 +41,13 @@ class Dependencies:
 
     def __init__(self, jobs: dict[int, Job]) -> None:
         self.fates = bytearray([Fate.NEVER_RAN])  # By job number. There is no job 0.
+        self.format = 1  # Events are folded by the rules under which they were decided.
         self._jobs = jobs
         self.dependents: dict[int, set[Job]] = {}
 
     def copy_for(self, jobs: dict[int, Job]) -> "Dependencies":
         twin = Dependencies(jobs)
-        twin.fates = self.fates.copy()
+        twin.fates, twin.format = self.fates.copy(), self.format
         for number, dependents in self.dependents.items():
             twin.dependents[number] = {jobs[job.id] for job in dependents if job.id in jobs}
         return twin
@@ -47,7 +60,16 @@ class Dependencies:
 
     def can_meet(self, dependency: Dependency) -> bool:
         live = dependency.job >= len(self.fates) or dependency.job in self._jobs
-        return live or self.fates[dependency.job] in _MET_BY[dependency.kind]
+        if live or self.in_doubt(dependency):
+            return True
+        fate = self.fates[dependency.job]
+        if self.format == 1 and fate == Fate.NEVER_RAN:
+            return dependency.kind in _ONCE_MET_BY_NEVER_RAN
+        return fate in _MET_BY[dependency.kind]
+
+    def in_doubt(self, dependency: Dependency) -> bool:
+        """Whether it turns on a result that is not known."""
+        return self._unknown(dependency.job) and Fate.UNKNOWN not in _MET_BY[dependency.kind]
 
     def link(self, job: Job) -> None:
         job.unmet = set(job.spec.depend) or None
@@ -57,32 +79,41 @@ class Dependencies:
 
     def await_unmet(self, job: Job) -> None:
         for dependency in job.unmet or ():
-            if dependency.job in self._jobs:
+            if dependency.job in self._jobs or self.in_doubt(dependency):
                 self.dependents.setdefault(dependency.job, set()).add(job)
 
     def unlink(self, job: Job) -> None:
         for dependency in job.spec.depend:
-            self.dependents.get(dependency.job, set()).discard(job)
+            if dependents := self.dependents.get(dependency.job):
+                dependents.discard(job)
+                if not dependents:
+                    del self.dependents[dependency.job]
         job.unmet = job.impossible = None
 
-    def ended(self, job: Job, succeeded: bool) -> None:
-        self.fates[job.id] = Fate.SUCCEEDED if succeeded else Fate.FAILED if _began(job) else Fate.NEVER_RAN
+    def ended(self, job: Job, fate: Fate) -> None:
+        self.fates[job.id] = fate
         if job.spec.depend:
             self.unlink(job)
 
     def affected_by(self, number: int) -> Iterator[Job]:
         """The jobs with a dependency that is now met, or never can be, as that job has started or ended."""
-        dependents = self.dependents[number] if number in self._jobs else self.dependents.pop(number)
+        settled = number not in self._jobs and not self._unknown(number)
+        dependents = self.dependents.pop(number) if settled else self.dependents[number]
         dependencies = [Dependency(kind, number) for kind in _MET_BY]
         for job in sorted(dependents, key=lambda job: job.id):
             if sum(self._review(job, dependency) for dependency in dependencies):
                 yield job
+
+    def _unknown(self, number: int) -> bool:
+        return number < len(self.fates) and self.fates[number] == Fate.UNKNOWN
 
     def _review(self, job: Job, dependency: Dependency) -> bool:
         if not job.unmet or dependency not in job.unmet:
             return False
         other = self._jobs.get(dependency.job)
         if other and not (dependency.kind == "after" and _began(other)):
+            return False
+        if self.in_doubt(dependency):
             return False
         if self.can_meet(dependency):
             job.unmet.remove(dependency)

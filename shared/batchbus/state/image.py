@@ -3,14 +3,16 @@
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from batchbus.ids import WHOLE
 from batchbus.limits import LARGEST_NUMBER
-from batchbus.messages.events import CatalogChanged, NodeUp, Restored
+from batchbus.messages.events import CatalogChanged, FormatRaised, NodeUp, Restored
 from batchbus.messages.lineage import Lineage
 from batchbus.model.catalog import Catalog
 from batchbus.model.job import TopJob
-from batchbus.model.node import Node
+from batchbus.model.node import FailingStarts, Node
 from batchbus.model.reservation import Reservation, Track
 from batchbus.model.timeline import Timeline
+from batchbus.state.avoidance import avoids_any
 from batchbus.state.cluster import State
 from batchbus.state.fair_share import Tally
 from batchbus.state.job_rows import JobTable
@@ -22,6 +24,8 @@ class _Node(Struct, array_like=True):
     offline: bool
     comment: str
     changed: float
+    silent: bool = False
+    failing: FailingStarts | None = None
 
 
 class StateImage(Struct):
@@ -43,6 +47,8 @@ class StateImage(Struct):
     restored: Restored | None = None
     lineage: Lineage = field(default_factory=Lineage)
     loss: str = ""
+    format: int = 1
+    awaiting: JobTable | None = None  # Without the arrays that are still live.
 
     @classmethod
     def of(cls, state: State) -> "StateImage":
@@ -52,7 +58,10 @@ class StateImage(Struct):
             state.time,
             state.elected,
             state.catalog,
-            [_Node(NodeUp.of(n), n.up, n.offline, n.comment, n.changed) for n in state.nodes.values()],
+            [
+                _Node(NodeUp.of(n), n.up, n.offline, n.comment, n.changed, n.silent, n.failing)
+                for n in state.nodes.values()
+            ],
             [node.name for node in state.open_nodes],
             bytes(state.dependencies.fates),
             JobTable.of([*state.jobs.values(), *(job for job in state.running.values() if job.index >= 0)]),
@@ -67,15 +76,20 @@ class StateImage(Struct):
             state.restored,
             state.lineage,
             state.loss,
+            state.format,
+            JobTable.of(job for job in state.awaiting.values() if job.outcome),
         )
 
     def state(self) -> State:
         state = State()
         state.apply(CatalogChanged(self.catalog, ""), self.time)
+        state.apply(FormatRaised(self.format), self.time)
         for item in self.nodes:
             state.apply(item.told, self.time)
             node = state.nodes[item.told.node]
             node.up, node.offline, node.comment, node.changed = item.up, item.offline, item.comment, item.changed
+            node.silent, node.failing = item.silent, item.failing
+        state.silent_nodes = {node.name for node in state.nodes.values() if node.silent}
         state.dependencies.fates = bytearray(self.fates)
         for job in self.jobs.jobs(state.shared_request, state.shared_blob):
             if job.index < 0:
@@ -84,10 +98,15 @@ class StateImage(Struct):
                 job.environment, members.running[job.index] = array.environment, job
         for job in state.jobs.values():
             state.dependencies.await_unmet(job)
+        state.avoiding = {job.id for job in state.jobs.values() if avoids_any(job)}
+        for job in self.awaiting.jobs(state.shared_request, state.shared_blob) if self.awaiting else ():
+            state.awaiting[job.key] = job
+            if job.id in state.jobs:
+                state.awaiting[job.id, WHOLE] = state.jobs[job.id]
         for number, index in self.running:
             job = members.running[index] if (members := state.jobs[number].members) else state.jobs[number]
             assert job.run
-            for name in {slot.node for slot in job.run.slots} - state.nodes.keys():
+            for name in set(job.run.live_nodes) - state.nodes.keys():
                 state.nodes.leaving.setdefault(name, Node(name))
             state.occupy(job, job.run, 1)
         state.open_nodes = dict.fromkeys(state.nodes[name] for name in self.open_nodes)

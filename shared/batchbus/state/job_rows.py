@@ -6,8 +6,10 @@ from msgspec import Struct
 
 from batchbus.ids import WHOLE
 from batchbus.model.index_set import IndexSet
-from batchbus.model.job import Blob, Dependency, Job, Members, Origin, Outcome, Run, Spec, SystemHold
+from batchbus.model.job import Blob, Dependency, Job, Members, Origin, Outcome, Part, Past, Run, Spec, SystemHold
+from batchbus.model.life_cycle import Phase
 from batchbus.model.request import Request
+from batchbus.model.setback import Retry
 
 _Ranges = list[tuple[int, int, int]]
 
@@ -15,12 +17,13 @@ _Ranges = list[tuple[int, int, int]]
 class _Members(Struct, array_like=True):
     every: _Ranges
     waiting: _Ranges
-    requeued: dict[int, tuple[int, bool, int]]
+    requeued: dict[int, Past]
     began: float
     failed: int
     dropped: Outcome | None
     dropped_count: int
     given_up: bool
+    unknown: int = 0
 
 
 class _Row(Struct, array_like=True, gc=False):
@@ -46,6 +49,8 @@ class _Row(Struct, array_like=True, gc=False):
     outcome: Outcome | None
     freed: float = 0.0
     system_hold: SystemHold | None = None
+    phase: Phase | None = None  # Format 1 has none.
+    retry: Retry | None = None
 
 
 class JobTable(Struct):
@@ -84,6 +89,8 @@ class JobTable(Struct):
                 job.outcome,
                 job.freed,
                 job.system_hold,
+                job.phase,
+                job.retry,
             )
             for job in jobs
         ]
@@ -115,14 +122,30 @@ class JobTable(Struct):
                 row.outcome,
                 row.freed,
                 row.system_hold,
+                row.phase or _migrated(row),
+                row.retry,
             )
+
+
+def _migrated(row: _Row) -> Phase:
+    """Gives a row of format 1 its parts, and tells its phase."""
+    run = row.run
+    if run:
+        run.parts = {slot.node: Part(Phase.ENDED if row.outcome else Phase.RUNNING) for slot in run.slots}
+    if row.outcome:
+        return Phase.ENDED
+    if run is None:
+        return Phase.WAITING
+    return Phase.STOPPING if run.stop else Phase.RUNNING
 
 
 def _packed(m: Members) -> _Members:
     every, waiting = ([(r.start, r.stop, r.step) for r in part.ranges] for part in (m.every, m.waiting))
-    return _Members(every, waiting, dict(m.requeued), m.began, m.failed, m.dropped, m.dropped_count, m.given_up)
+    return _Members(
+        every, waiting, dict(m.requeued), m.began, m.failed, m.dropped, m.dropped_count, m.given_up, m.unknown
+    )
 
 
 def _unpacked(m: _Members) -> Members:
     every, waiting = (IndexSet(range(*part) for part in ranges) for ranges in (m.every, m.waiting))
-    return Members(every, waiting, {}, m.requeued, m.began, m.failed, m.dropped, m.dropped_count, m.given_up)
+    return Members(every, waiting, {}, m.requeued, m.began, m.failed, m.dropped, m.dropped_count, m.given_up, m.unknown)

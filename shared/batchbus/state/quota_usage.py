@@ -40,7 +40,7 @@ class Quotas:
 
     def charge(self, job: Job, sign: int) -> None:
         if self._quotas and job.run:
-            usage = job.run.usage
+            usage = job.run.charged
             for account in self.accounts(job):
                 for name in account.used:
                     account.used[name] += sign * usage.get(name, 0)

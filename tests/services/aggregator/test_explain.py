@@ -104,7 +104,7 @@ def test_every_estimate_comes_true_if_jobs_use_all_their_time(policy):
     estimates = {job: site.explain(job).estimated_start for job in jobs if job not in site.running}
     while site.running:
         site.now = min(job.run.end for job in site.state.running.values())
-        site.end_all([job for job in site.state.running.values() if job.run.end <= site.now])
+        site.end_everywhere([job for job in site.state.running.values() if job.run.end <= site.now])
     assert len(estimates) > 20 and {job: site.job(job).detail.started for job in estimates} == estimates
 
 

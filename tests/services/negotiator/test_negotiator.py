@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from batchbus import JobRequest, Refused
 from batchbus.api import Options
@@ -247,41 +248,68 @@ def test_a_node_that_is_back_without_its_jobs_has_them_rerun_a_bounded_number_of
 @pytest.mark.parametrize("earlier", ["journal boot", "journal boot2", "journal unseen"])
 def test_a_heartbeat_from_before_a_reboot_that_arrives_after_it_requeues_nothing(earlier):
     site = Pipeline()
-    site.join(N1, "journal boot2")
+    old = site.join(N1, "journal boot2")
     site.join(N1, "journal boot3")
     job = site.qsub()
-    site.round(reports=[("n1", Report(earlier, declared={"ncpus": "8"}, replaces="journal boot", sent=site.now + 1))])
+    site.round(reports=[("n1", replace(old, incarnation=earlier, sent=site.now + 1))])
     assert (site.made, launched(site), site.running) == ([], [], [job])
 
 
-def test_a_nodes_newest_word_counts_until_it_is_silent_or_reboots():
+def test_a_nodes_newest_word_counts():
     site = Pipeline()
     node, large = site.state.nodes["n1"], site.join(N1)
     site.now += 1
     site.join("n1:ncpus=2")
     site.round(reports=[("n1", large), ("n1", Report(large.incarnation, leaving=True, sent=large.sent))])
     assert (node.up, node.capacity["ncpus"]) == (True, 2)
+
+
+@pytest.mark.parametrize("before", ["silence", "failover", "removal", "farewell"])
+def test_a_late_heartbeat_brings_no_node_up_and_fills_none(before):
+    site = Pipeline()
+    large = site.join(N1)
+    site.now += 1
+    site.join("n1:ncpus=2")
+    if before == "failover":
+        site.fail_over()
+    elif before == "farewell":
+        site.round(reports=[("n1", Report(large.incarnation, leaving=True, sent=site.now))])
+    else:
+        site.advance(60, silent=["n1"])
+    if before == "removal":
+        site.round([events.MarkNodes(site.origin("root"), ["n1"], remove=True)])
+    site.qsub("-l", "ncpus=4")
+    for _ in range(2):
+        site.round(reports=[("n1", large)])
+        assert site.made == [] and not site.state.nodes["n1"].up
+    site.now += 1
+    site.join("n1:ncpus=2")
+    assert (site.state.nodes["n1"].up, site.running) == (True, [])
+
+
+def test_a_node_whose_clock_was_rolled_back_is_believed_once_it_has_been_silent():
+    site = Pipeline()
     site.advance(60, silent=["n1"])
-    site.round(reports=[("n1", large)])
-    assert (node.up, node.capacity["ncpus"]) == (True, 8)
-    site.round(reports=[("n1", Report("journal boot2", declared={"ncpus": "4"}, replaces=large.incarnation, sent=1))])
-    assert node.capacity["ncpus"] == 4
+    site.join(N1, sent=1)
+    assert site.state.nodes["n1"].up
 
 
 def test_a_second_machine_with_a_live_nodes_name_is_ignored():
     site = Pipeline()
     job = site.qsub()
     site.fail_over()
-    site.join(N1, "another boot", holding=[])
+    site.join(N1, "another machine", holding=[])
     assert (site.orders, site.job(job).detail.attempts, site.negotiator.impostors) == ([], 1, {"n1"})
 
 
 def test_an_attempt_that_no_job_stands_for_is_stopped():
     site = Pipeline()
     job = site.qsub()
+    site.advance(20, silent=["n1"])
     site.control("delete", job, force=True)
+    assert site.job(job).cause == "deleted"
     site.join(N1, holding=[AttemptStatus(Attempt(job, -1, 1), 0)])
-    ((attempt, terms),) = site.orders[0][1].terms
+    ((attempt, terms),) = site.orders[-1][1].terms
     assert (attempt.job, terms.stop) == (job, True)
 
 
@@ -347,8 +375,8 @@ def test_a_job_that_holds_a_removed_node_is_run_again_and_the_node_can_come_back
     first, second = site.where(number)
     site.advance(20, silent=[second])
     site.round([events.MarkNodes(site.origin("root"), [second], remove=True)])
-    assert list(site.state.nodes) == [first] and site.job(number).state == "E"
+    assert list(site.state.nodes) == [first] and site.job(number).detail.phase == "stopping"
     site.join(f"{second}:ncpus=2")
-    assert site.state.nodes[second].free["ncpus"] == 0
+    assert site.state.nodes[second].free["ncpus"] == 2
     site.end(number, status=None, cause="stopped")
     assert (site.job(number).state, site.job(number).detail.attempts) == ("R", 2)

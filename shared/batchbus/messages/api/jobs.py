@@ -1,11 +1,13 @@
 """Requests that list, explain and follow jobs."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from batchbus.messages.api.base import Cursor, Happening, Ids, Message, Problem, Text, Time
 from batchbus.model.job import Cause, HoldCause
+from batchbus.model.life_cycle import Phase
+from batchbus.model.setback import Setback
 from batchbus.units import Value
 
 
@@ -26,6 +28,17 @@ class SlotView(Struct):
     node: str
     count: int
     resources: dict[str, str | int]
+
+
+class PartView(Struct, omit_defaults=True):
+    """What an attempt has on one node. Its cpus and GPUs are by index, and are given while it is alive."""
+
+    node: str
+    phase: Phase
+    cput: float = 0.0
+    mem: int = 0
+    cpus: tuple[int, ...] = ()
+    gpus: tuple[int, ...] = ()
 
 
 class ArrayView(Struct):
@@ -70,7 +83,11 @@ class JobDetail(Struct, omit_defaults=True):
     deleted_by: str = ""
     failed_depend: str = ""  # The dependency that can no longer be met, written as in `depend`.
     held_for: HoldCause | None = None  # If batchbus itself has held it.
+    phase: Phase = Phase.WAITING
+    stopped_for: Literal["delete", "rerun", "reservation", "setback"] | None = None
+    setback: Setback | None = None  # The trouble with a node that stops it, ended it or last queued it again.
     slots: list[SlotView] = []
+    parts: list[PartView] = []
     array: ArrayView | None = None
     # Only the owner and managers see these.
     command: list[str] = []
@@ -101,6 +118,7 @@ class JobView(Struct, omit_defaults=True, gc=False):
     exit_status: int | None = None
     size: JobSize | None = None
     detail: JobDetail | None = None
+    reason: str = ""  # Of a job that waits: the kind of reason that `comment` puts into words.
     can_never_run: bool = False  # Not even on an idle cluster, unless it or the site is changed.
 
 
