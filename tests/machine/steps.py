@@ -127,7 +127,9 @@ class Machine:
     def node_dies(self):
         self.dead.add(name := self.choose(list(NODES)))
         self.site.slow.add(name)
-        self.site.advance(20, self.dead)
+        for seconds in self.choose([[20], [20, 60, 1]]):
+            self.site.advance(seconds, self.dead)
+            self.checker.check_starts()
 
     def node_is_back(self):
         if self.dead:

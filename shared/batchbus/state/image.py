@@ -103,6 +103,8 @@ class StateImage(Struct):
             state.awaiting[job.key] = job
             if job.id in state.jobs:
                 state.awaiting[job.id, WHOLE] = state.jobs[job.id]
+        for job in state.awaiting.values():
+            job.environment = state.awaiting[job.id, WHOLE].environment
         for number, index in self.running:
             job = members.running[index] if (members := state.jobs[number].members) else state.jobs[number]
             assert job.run

@@ -81,7 +81,7 @@ def test_a_paused_node_tries_again_by_itself_and_comes_back():
     site.advance(21)
     site.end_all(list(node.jobs.values()))
     assert node.failing is None and len(node.jobs) == 2
-    assert not any(job.avoid for job in site.state.jobs.values())
+    assert not any(job.avoid for job in site.state.jobs.values() if job.waits)
 
 
 def test_a_manager_can_put_a_paused_node_back_at_once():

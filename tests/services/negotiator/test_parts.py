@@ -79,7 +79,7 @@ def test_a_prologue_that_fails_on_a_second_node_sends_the_job_elsewhere_unstarte
     site.slow = {"n2"}
     number = site.qsub("-r", "n", "-l", "select=2:ncpus=2")
     site.tell("n2", site.state.jobs[number], Outcome("turned_away", detail="the prologue failed", fault="it failed"))
-    assert (site.where(number), site.state.nodes["n2"].offline) == (["n1", "n3"], True)
+    assert (sorted(site.where(number)), site.state.nodes["n2"].offline) == (["n1", "n3"], True)
     assert not site.state.jobs[number].rerun and site.job(number).detail.setback.cause == "prologue"
 
 

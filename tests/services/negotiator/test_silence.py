@@ -23,11 +23,11 @@ def fall_silent(site, *nodes, then=10):
 
 def test_room_that_a_silent_nodes_job_holds_is_not_planned_on_and_the_node_is_named():
     site = Pipeline('policy = "easy"', NODES)
-    stranded = site.qsub("-l", f"{PAIR},walltime=1000")
-    wide = site.qsub("-l", f"{PAIR},walltime=1000")
-    long = site.qsub("-l", "ncpus=2,walltime=5000")
-    assert site.state.top_job.job == wide
-    site.qalter(long, "-l", "walltime=5001")
+    site.join("n4:ncpus=2")
+    stranded = site.qsub("-l", "select=2:ncpus=2,walltime=1000")
+    wide = site.qsub("-l", "select=3:ncpus=2,walltime=1000")
+    long = site.qsub("-l", "select=2:ncpus=2,walltime=5000")
+    assert (site.running, site.state.top_job.job) == ([stranded], wide)
     fall_silent(site, "n1")
     assert (site.running, site.state.top_job) == ([stranded, long], None)
     assert site.job(wide).comment.endswith("it waits on job 1.batchbus, whose node n1 is not answering")
@@ -155,7 +155,7 @@ def test_a_job_whose_node_falls_silent_before_its_script_may_start_goes_elsewher
     site.slow = {"n2"}
     number = site.qsub("-r", "n", "-l", PAIR)
     fall_silent(site, "n2")
-    assert (site.where(number), site.job(number).detail.phase) == (["n1", "n3"], "running")
+    assert (sorted(site.where(number)), site.job(number).detail.phase) == (["n1", "n3"], "running")
 
 
 def test_a_site_may_have_jobs_queued_again_after_a_stated_silence():
