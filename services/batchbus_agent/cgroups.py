@@ -21,12 +21,11 @@ _SYSTEMD_TIMEOUT = 5
 
 class Cgroups:
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self.root = root
 
-    def create(self, tracking_id: int, cpus: int, memory: int) -> int:
-        """Gives a descriptor. A process joins the group by writing 0 to it."""
+    def create(self, tracking_id: int, cpus: int, memory: int) -> None:
         folder = self._folder(tracking_id)
-        folder.mkdir(0o755)
+        folder.mkdir(0o755, exist_ok=True)
         (folder / "cpu.max").write_text(f"{max(cpus, 1) * _PERIOD} {_PERIOD}")
         if memory:
             (folder / "memory.max").write_text(str(memory))
@@ -34,7 +33,10 @@ class Cgroups:
             for name, value in (("memory.oom.group", "1"), ("memory.swap.max", "0")):
                 if (folder / name).exists():
                     (folder / name).write_text(value)
-        return os.open(folder / "cgroup.procs", os.O_WRONLY)
+
+    def entrance(self, tracking_id: int) -> int:
+        """A descriptor. A process joins the group by writing 0 to it."""
+        return os.open(self._folder(tracking_id) / "cgroup.procs", os.O_WRONLY)
 
     def tracking_id_of(self, pid: int) -> int | None:
         with open(f"/proc/{pid}/cgroup") as file:
@@ -63,7 +65,7 @@ class Cgroups:
         return not self._folder(tracking_id).exists()
 
     def _folder(self, tracking_id: int) -> Path:
-        return self._root / f"{_JOB}{tracking_id}"
+        return self.root / f"{_JOB}{tracking_id}"
 
     def _counts(self, tracking_id: int, name: str) -> dict[str, int]:
         with suppress(OSError):

@@ -144,7 +144,7 @@ def test_a_job_on_several_nodes_holds_them_all_and_runs_on_the_first(tmp_path):
     with Cluster(tmp_path, nodes=("n1:ncpus=2", "n2:ncpus=2")) as cluster:
         wide = cluster.shell(f'cat "$PBS_NODEFILE"; {WAITS}', "-l", "select=2:ncpus=2", "-o", "out")
         pids(cluster, 1)
-        assert sorted((cluster.work / "out").read_text().split()) == ["n1", "n2"]
+        assert sorted((cluster.work / "out.running").read_text().split()) == ["n1", "n2"]
         behind = cluster.shell("true")
         assert cluster.job(behind)["job_state"] == "Q"
         (cluster.work / "go").touch()

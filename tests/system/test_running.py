@@ -143,12 +143,15 @@ def test_what_a_job_leaves_behind_is_gone_before_its_slot_is_freed(cluster, daem
 
 
 @pytest.mark.parametrize(
-    ("command", "status", "words"),
-    [(["sh", "-c", "kill -9 $$"], 137, "killed by signal 9"), (["no-such-program"], -1, "no program no-such-program")],
+    ("command", "status", "tries", "words"),
+    [
+        (["sh", "-c", "kill -9 $$"], 137, 1, "killed by signal 9"),
+        (["no-such-program"], -1, 2, "no program no-such-program"),
+    ],
 )
-def test_an_unusual_end_has_its_cause(cluster, command, status, words):
+def test_an_unusual_end_has_its_cause(cluster, command, status, tries, words):
     job = cluster.finished(job_id := cluster.qsub("--", *command))
-    assert (job["Exit_status"], job["run_count"]) == (status, 1) and words in job["comment"]
+    assert (job["Exit_status"], job["run_count"]) == (status, tries) and words in job["comment"]
     assert words in cluster.run("batchbus", "wait", job_id, status=1).stderr
 
 

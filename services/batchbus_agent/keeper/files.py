@@ -1,103 +1,145 @@
-"""The files that the keeper makes for an attempt, and the last things that are done to the user's own."""
+"""What the keeper makes for a part and removes after it: TMPDIR, the script, the node file and the cgroup."""
 
+import errno
 import os
 import secrets
-from collections.abc import Callable
+import subprocess
 from contextlib import suppress
-from functools import partial
 
-from batchbus_agent.keeper.journal import Record
-from batchbus_agent.keeper.subprocesses import Subprocesses
-from batchbus_agent.keeper.users import CannotStart, User, find_user
+from batchbus_agent.cgroups import Cgroups
+from batchbus_agent.keeper.core.instructions import Prepare, Tidy
+from batchbus_agent.keeper.core.record import Owner
+from batchbus_agent.keeper.subprocesses import cannot_fork
+from batchbus_agent.keeper.tracking import SITE_ID, tracked_as
 
 # Each job has its own, as scripts write to their node file.
 NODE_FILE, SCRIPT_FILE = ".nodes", ".SC"
 # For other users' jobs: they cannot enter the keeper's own spool.
 _SHARED_SPOOL = "/var/spool/batchbus"
+_PROBE_ID = 0  # No job has it.
+_NO_GROUP = 65534
 _REMOVE = 'rm -rf -- "$1" || { chmod -R u+rwx -- "$1"; rm -rf -- "$1"; }'
-_LAST_WORDS_SECONDS = 30
-_FEW = 30
+
+
+class NodeTrouble(Exception):
+    """No job could start here now."""
 
 
 class Files:
-    def __init__(self, spool: str, tmpdir: str, subprocesses: Subprocesses) -> None:
+    """Its methods run in a worker that has the keeper's rights."""
+
+    def __init__(self, spool: str, tmpdir: str, cgroups: Cgroups | None) -> None:
+        self.cgroups = cgroups
         self._own = os.path.join(spool, "jobs")
         self._tmp = tmpdir
-        self._subprocesses = subprocesses
-        self.untidy: list[Record] = []  # Of attempts that are over.
-        os.makedirs(self._own, 0o700, exist_ok=True)
 
-    def name(self, record: Record) -> None:
-        name = f"{record.attempt.job}.{secrets.token_hex(6)}"
-        folder = self._own if record.uid == os.getuid() else _SHARED_SPOOL
-        record.tmpdir, record.files = f"{self._tmp}/batchbus.{name}", f"{folder}/{name}"
+    def start_of_paths(self, name: str, uid: int) -> str:
+        return f"{self._own if uid == os.getuid() else _SHARED_SPOOL}/{name}"
 
-    def write(self, record: Record, user: User, node_file: bytes, script: bytes | None) -> None:
-        os.mkdir(record.tmpdir, 0o700)
-        if not user.is_keepers:
-            os.chown(record.tmpdir, user.uid, user.gid, follow_symlinks=False)
-            if not os.path.isdir(_SHARED_SPOOL):
-                os.makedirs(_SHARED_SPOOL, 0o711, exist_ok=True)
-        for suffix, content, mode in ((NODE_FILE, node_file, 0o644), (SCRIPT_FILE, script, 0o700)):
-            if content is not None:
-                with open(
-                    os.open(record.files + suffix, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb", 4096
-                ) as file:
-                    file.write(content)
-                    if not user.is_keepers:
-                        os.fchown(file.fileno(), user.uid, user.gid)
+    def tmpdir_of(self, name: str) -> str:
+        return f"{self._tmp}/batchbus.{name}"
 
-    def last_words(self, record: Record, stdout: bytes, stderr: bytes, remove: str, then: Callable[[], None]) -> None:
-        """Adds to the job's output, or removes the streams that `remove` has the letters of."""
+    def is_ours(self, files: str) -> bool:
+        return os.path.dirname(files) in (self._own, _SHARED_SPOOL)
 
-        def work() -> None:
-            for letter, path, text in (("o", record.stdout, stdout), ("e", record.stderr, stderr)):
+    def make(self, task: Prepare, owner: Owner) -> None:
+        files = self.start_of_paths(task.name, owner.uid)
+        try:
+            self._make_tmpdir(self.tmpdir_of(task.name), owner)
+            self._write(files + NODE_FILE, task.node_file, 0o644, owner)
+            if task.script is not None:
+                self._write(files + SCRIPT_FILE, task.script, 0o700, owner)
+            self._make_cgroup(task.tracking_id, task.cpus, task.mem)
+        except NodeTrouble:
+            self.remove(Tidy(None, "", files, task.tracking_id))
+            raise
+
+    def remove(self, task: Tidy) -> None:
+        for suffix in (NODE_FILE, SCRIPT_FILE) if task.files else ():
+            with suppress(OSError):
+                os.unlink(task.files + suffix)
+        if self.cgroups:
+            self.cgroups.remove(task.tracking_id)
+        if task.tmpdir:
+            with suppress(OSError):
+                _remove_tmpdir(task.tmpdir)
+
+    def probe(self) -> None:
+        name = f"probe.{secrets.token_hex(6)}"
+        tmpdir = self.tmpdir_of(name)
+        paths = [f"{tmpdir}/{name}", f"{self._own}/{name}"]
+        if os.getuid() == 0 and os.path.isdir(_SHARED_SPOOL):
+            paths.append(f"{_SHARED_SPOOL}/{name}")
+        try:
+            self._make_tmpdir(tmpdir, None)
+            for path in paths:
+                self._write(path, b"probe", 0o600, None)
+            self._make_cgroup(_PROBE_ID, 1, 0)
+        finally:
+            if self.cgroups:
+                self.cgroups.remove(_PROBE_ID)
+            for path in paths:
                 with suppress(OSError):
-                    if letter in remove and os.path.isfile(path):
-                        os.unlink(path)
-                    elif text:
-                        os.write(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY), text)
+                    os.unlink(path)
+            with suppress(OSError):
+                os.rmdir(tmpdir)
+        try:
+            subprocess.run(["/bin/sh", "-c", ":"])
+        except OSError as error:
+            raise NodeTrouble(cannot_fork(error)) from None
 
-        if (stdout or stderr or remove) and (user := _owner(record)):
-            self._subprocesses.start(work, lambda _: then(), user=user, seconds=_LAST_WORDS_SECONDS)
-        else:
-            then()
+    def _make_tmpdir(self, path: str, owner: Owner | None) -> None:
+        try:
+            # Some file systems make a folder though they have no room for a byte in it.
+            room = os.statvfs(self._tmp)
+            if room.f_blocks and not room.f_bavail:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            os.mkdir(path, 0o700)
+            if owner and owner.uid != os.getuid():
+                os.chown(path, owner.uid, owner.gid, follow_symlinks=False)
+        except OSError as error:
+            raise NodeTrouble(f"the keeper cannot make a TMPDIR in {self._tmp}: {error.strerror}") from None
 
-    def tick(self) -> None:
-        """Tidies up. Removing a folder waits for the disk, so many are left to a child."""
-        records, self.untidy = self.untidy, []
+    def _write(self, path: str, content: bytes, mode: int, owner: Owner | None) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        try:
+            try:
+                descriptor = os.open(path, flags, mode)
+            except FileNotFoundError:
+                self._make_spool(os.path.dirname(path))
+                descriptor = os.open(path, flags, mode)
+            with open(descriptor, "wb", 4096) as file:
+                file.write(content)
+                if owner and owner.uid != os.getuid():
+                    os.fchown(descriptor, owner.uid, owner.gid)
+        except OSError as error:
+            raise NodeTrouble(f"the keeper cannot write in {os.path.dirname(path)}: {error.strerror}") from None
 
-        def remove_all() -> None:
-            for record in records:
-                for suffix in (NODE_FILE, SCRIPT_FILE):
-                    with suppress(OSError):
-                        os.unlink(record.files + suffix)
-                _remove_if_empty(record.tmpdir)
+    def _make_cgroup(self, tracking_id: int, cpus: int, mem: int) -> None:
+        if self.cgroups:
+            try:
+                self.cgroups.create(tracking_id, cpus, mem)
+            except OSError as error:
+                raise NodeTrouble(f"the keeper cannot make a cgroup in {self.cgroups.root}: {error.strerror}") from None
 
-        def see_to_the_rest(_: object = None) -> None:
-            for record in records:
-                if os.access(record.tmpdir, os.F_OK, follow_symlinks=False):
-                    self._empty(record)
-
-        if len(records) > _FEW:
-            self._subprocesses.start(remove_all, see_to_the_rest)
-        else:
-            remove_all()
-            see_to_the_rest()
-
-    def _empty(self, record: Record) -> None:
-        """It may hold a million files, and other jobs must not wait for that."""
-        if user := _owner(record):
-            empty = partial(os.execve, "/bin/sh", ["sh", "-c", _REMOVE, "sh", record.tmpdir], {"PATH": os.defpath})
-            self._subprocesses.start(empty, lambda _: _remove_if_empty(record.tmpdir), user=user)
-
-
-def _remove_if_empty(folder: str) -> None:
-    with suppress(OSError):
-        os.rmdir(folder)
+    def _make_spool(self, folder: str) -> None:
+        for path in (os.path.dirname(folder), folder):
+            with suppress(FileExistsError):
+                os.mkdir(path, 0o700 if folder == self._own else 0o711)
 
 
-def _owner(record: Record) -> User | None:
-    with suppress(CannotStart):
-        return find_user(record.user)
-    return None
+def _remove_tmpdir(path: str) -> None:
+    try:
+        os.rmdir(path)
+    except OSError as error:
+        if error.errno != errno.ENOTEMPTY:
+            raise
+        # As its owner, who can change what is in it under our hands.
+        facts = os.lstat(path)
+        command, environment = ["/bin/sh", "-c", _REMOVE, "sh", path], {"PATH": os.defpath}
+        with tracked_as(SITE_ID):
+            if facts.st_uid == os.getuid():
+                subprocess.run(command, env=environment)
+            else:
+                subprocess.run(command, env=environment, user=facts.st_uid, group=_NO_GROUP, extra_groups=[])
+        os.rmdir(path)

@@ -1,118 +1,111 @@
 """The keeper's process: one for each node, detached from everything else, so that jobs outlive every service."""
 
-import asyncio
 import os
+import secrets
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from pathlib import Path
 
-import msgspec
 import structlog
 
-from batchbus.messages.node_protocol import Orders, Report
-from batchbus.paths import take_lock
 from batchbus.service import logs
-from batchbus.service.listening import listen_at
 from batchbus_agent import ipc
-from batchbus_agent.cgroups import take_cgroups
-from batchbus_agent.keeper.attempts import Attempts
-from batchbus_agent.keeper.journal import Journal, this_boot
+from batchbus_agent.cgroups import Cgroups, take_cgroups
+from batchbus_agent.keeper import oom_shield
+from batchbus_agent.keeper.connection import Loop
+from batchbus_agent.keeper.core.machine import Handover, Host, Machine
+from batchbus_agent.keeper.core.record import Record
+from batchbus_agent.keeper.files import Files
+from batchbus_agent.keeper.journal import Contents, Journal, read_journal, this_boot
+from batchbus_agent.keeper.old_keeper import open_journal
+from batchbus_agent.keeper.server import Keeper
+from batchbus_agent.keeper.shell import Shell
+from batchbus_agent.keeper.spool import JOURNAL, JOURNAL_BESIDE, LOCK, Spool
+from batchbus_agent.keeper.tracking import become_reaper, tracking_ids
+from batchbus_agent.keeper.upgrade import CHECK, HELD_SIGNALS, INHERIT, Inheritance, read_inheritance
 from batchbus_agent.settings import AgentSettings
 
 log = structlog.get_logger()
-_TICK_SECONDS = 0.1
-_RESULTS_AT_ONCE = 24
-_FIRST_AGENT_SECONDS = 10
-_ORDERS = msgspec.msgpack.Decoder(Orders)
 
 
-class Keeper:
-    """It exits when it has neither jobs nor an agent. Results wait in the journal for the next one."""
-
-    def __init__(self, attempts: Attempts) -> None:
-        self._attempts = attempts
-        self._agent: asyncio.StreamWriter | None = None
-        self._stay_until = time.monotonic() + _FIRST_AGENT_SECONDS
-        self._stopping = False
-
-    async def run(self, listener: socket.socket) -> None:
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGCHLD, self._do, self._attempts.reap)
-        loop.add_signal_handler(signal.SIGTERM, self._stop_when_idle)
-        server = await asyncio.start_unix_server(self._serve_agent, sock=listener)
-        while not self._attempts.quiet or not (
-            self._stopping or (not self._agent and time.monotonic() > self._stay_until)
-        ):
-            await asyncio.sleep(_TICK_SECONDS)
-            self._do(self._attempts.tick)
-        server.close()
-        log.info("stopped")
-
-    async def _serve_agent(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._agent, self._stay_until = writer, 0
-        with suppress(asyncio.CancelledError):
-            while (data := await ipc.receive(reader)) is not None:
-                self._do(lambda: self._take(data))
-            if self._agent is writer:
-                self._agent = None
-            # A departing agent waits for this, and so for the end of a keeper that has no jobs.
-            if not self._attempts.live:
-                await asyncio.sleep(1)
-        writer.close()
-
-    def _take(self, data: bytes) -> None:
-        self._attempts.reap()
-        if data == ipc.ROLL_CALL:
-            self._report(self._attempts.heartbeat())
-        else:
-            self._attempts.obey(_ORDERS.decode(data))
-            self._attempts.reap()
-
-    def _do(self, work: Callable[[], None]) -> None:
-        """No fault may cost the other jobs their keeper. Orders that were not carried out come again."""
-        try:
-            work()
-        except Exception:
-            log.exception("fault")
-        # Orders that have already come are carried out first, as each report costs every service a round.
-        if self._attempts.results_waiting >= _RESULTS_AT_ONCE:
-            self._send_news()
-        else:
-            asyncio.get_running_loop().call_soon(self._send_news)
-
-    def _send_news(self) -> None:
-        self._report(self._attempts.news())
-
-    def _report(self, report: Report | None) -> None:
-        if report and self._agent:
-            ipc.send(self._agent, msgspec.msgpack.encode(report))
-
-    def _stop_when_idle(self) -> None:
-        self._stopping = True
-
-
-def main(spool: str) -> int:
-    logs.configure("keeper", os.path.join(spool, ipc.LOG))
-    settings = AgentSettings.read()
-    if not take_lock(os.path.join(spool, "keeper.lock")):
+def start(folder: Path) -> int:
+    """Returns once a keeper listens in the background."""
+    settings, spool = AgentSettings.read(), Spool(folder)
+    if not spool.lock(LOCK):
         log.warning("another keeper holds the spool")
         return 1
-    journal = Journal(spool, this_boot())
-    listener = listen_at(os.path.join(spool, ipc.SOCKET), 0o600)
+    journal, swept = _open(spool)
+    listener = spool.listen()
+    signal.pthread_sigmask(signal.SIG_BLOCK, HELD_SIGNALS)
     if os.fork():
         os._exit(0)
+    cgroups = take_cgroups(settings.cgroup)
+    cgroup = str(cgroups.root) if cgroups else ""
+    own = Inheritance(ipc.code_digest(), listener.fileno(), spool.locks, cgroup, oom_shield.own_score(), Handover())
+    log.info("keeping", pid=os.getpid())
+    _keep(spool, journal, swept, listener, own)
+    return 0
+
+
+def inherit(folder: Path, own: Inheritance) -> int:
+    """From the keeper that this process was until its exec."""
+    for descriptor in own.locks.values():
+        os.set_inheritable(descriptor, False)
+    spool = Spool(folder, own.locks)
+    journal, swept = _open(spool)
+    log.info("upgraded", pid=os.getpid())
+    _keep(spool, journal, swept, socket.socket(fileno=own.listener), own)
+    return 0
+
+
+def check(folder: Path, own: Inheritance) -> int:
+    """Goes as far as it can towards taking over from the running keeper, and changes nothing."""
+    beside = folder / JOURNAL_BESIDE
+    contents = read_journal(beside if beside.exists() else folder / JOURNAL, this_boot())
+    machine, now = _machine(contents, own), time.monotonic()
+    machine.resume(contents.records.values(), own.handover, now)
+    machine.heartbeat(now)
+    return 0
+
+
+def _open(spool: Spool) -> tuple[Journal, list[Record]]:
+    boot = this_boot()
+    path, contents = open_journal(spool, boot)
+    swept = contents.move_to_boot(boot)
+    return Journal(path, contents), swept
+
+
+def _machine(contents: Contents, own: Inheritance) -> Machine:
+    host = Host(AgentSettings.read().tmpdir, bool(own.cgroup), tracking_ids(), secrets.token_bytes(16))
+    return Machine(host, contents.head, contents.seen)
+
+
+def _keep(spool: Spool, journal: Journal, swept: list[Record], listener: socket.socket, own: Inheritance) -> None:
     # A signal that is ignored here, as under nohup, would be ignored in every job.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, lambda *_: None)
     # Output files get the job's own umask.
     os.umask(0)
-    log.info("keeping", pid=os.getpid())
-    asyncio.run(Keeper(Attempts(journal, spool, settings.tmpdir, take_cgroups(settings.cgroup))).run(listener))
-    return 0
+    become_reaper()
+    oom_shield.shield()
+    loop = Loop()
+    files = Files(str(spool.folder), AgentSettings.read().tmpdir, Cgroups(Path(own.cgroup)) if own.cgroup else None)
+    # A job must not be as safe from the out-of-memory killer as an agent that a site has shielded.
+    shell = Shell(_machine(journal.contents, own), loop, spool, journal, files, max(own.oom_score, 0))
+    shell.resume(swept, own.handover)
+    Keeper(shell, loop, spool, listener, own).run()
+
+
+def main(folder: str, mode: str = "", descriptor: str = "") -> int:
+    if mode == CHECK:
+        return check(Path(folder), read_inheritance(int(descriptor)))
+    logs.configure("keeper", os.path.join(folder, ipc.LOG))
+    if mode == INHERIT:
+        return inherit(Path(folder), read_inheritance(int(descriptor)))
+    return start(Path(folder))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main(*sys.argv[1:]))

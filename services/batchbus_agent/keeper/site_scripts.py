@@ -1,31 +1,25 @@
-"""The site's prologue, epilogue and health check. They run as the keeper, with PBS's arguments."""
+"""Runs the site's prologue, epilogue and health check, as the keeper's own user."""
 
-import math
 import os
 import signal
 import stat
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-from batchbus.model.catalog import NodeScripts
 from batchbus.refusal import printable
-from batchbus_agent.keeper.subprocesses import Done, Subprocesses
+from batchbus_agent.keeper.core.events import ScriptEnded
+from batchbus_agent.keeper.core.instructions import RunScript
+from batchbus_agent.keeper.spawning import gpu_variables
+from batchbus_agent.keeper.subprocesses import Finished, Subprocesses
 from batchbus_agent.keeper.tracking import SITE_ID, tracked_as
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_MOST_OUTPUT = 64 << 10
+_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
-def run_script(
-    subprocesses: Subprocesses,
-    what: str,
-    command: Sequence[str],
-    variables: Mapping[str, str],
-    seconds: int,
-    then: Callable[[str, bytes], None],
-) -> None:
-    """`then` gets why it failed, or nothing if it did not, and its output."""
+def run_script(subprocesses: Subprocesses, script: RunScript, then: Callable[[ScriptEnded], None]) -> None:
+    record, command = script.record, script.command
+    variables = {"PBS_JOBID": record.job_id} | gpu_variables(record) if record else {}
 
     def work() -> None:
         os.umask(0o022)
@@ -33,17 +27,26 @@ def run_script(
             signal.signal(number, signal.SIG_DFL)
         try:
             with tracked_as(SITE_ID):
-                os.execve(_trusted(command[0]), list(command), {"PATH": _PATH, **variables})
+                os.execve(_trusted(command[0]), command, {"PATH": _PATH, **variables})
         except OSError as error:
             raise SystemExit(f"cannot run {command[0]}: {error.strerror}") from None
 
-    def judge(done: Done) -> None:
-        output = done.output[-_MOST_OUTPUT:]
-        last = printable("".join(output.decode(errors="replace").strip().splitlines()[-1:]))[:300]
-        how = f"took over {seconds} s" if done.timed_out else f"failed with status {done.status}"
-        then(f"the {what} {how}" + f": {last}" * bool(last) if done.status else "", output)
+    def judge(finished: Finished) -> None:
+        attempt = record.attempt if record else None
+        signalled = finished.status in _TERMINATED
+        then(ScriptEnded(attempt, script.kind, _failure(script, finished), finished.output, finished.began, signalled))
 
-    subprocesses.start(work, judge, seconds=seconds)
+    subprocesses.start(work, judge, script.seconds)
+
+
+def _failure(script: RunScript, finished: Finished) -> str:
+    if finished.status == 0:
+        return ""
+    last = printable(finished.last_line)[:300]
+    if not finished.began:
+        return f"the {script.kind} did not run: {last}"
+    how = f"took over {script.seconds} s" if finished.timed_out else f"failed with status {finished.status}"
+    return f"the {script.kind} {how}: {last}" if last else f"the {script.kind} {how}"
 
 
 def _trusted(path: str) -> Path:
@@ -55,31 +58,3 @@ def _trusted(path: str) -> Path:
         if facts.st_uid != 0 or (facts.st_mode & 0o022 and not sticky):
             raise SystemExit(f"{path} is not run, as users other than root can change {part}")
     return real
-
-
-class Health:
-    def __init__(self, subprocesses: Subprocesses) -> None:
-        self.scripts: NodeScripts | None = None
-        self.failure: str | None = None  # None until it is known.
-        self.changed = False  # Since the last heartbeat.
-        self._subprocesses = subprocesses
-        self._due = math.inf
-
-    def follow(self, scripts: NodeScripts) -> None:
-        if scripts != self.scripts:
-            self.scripts, self.failure = scripts, None if scripts.health_check else ""
-            self._due = 0 if scripts.health_check else math.inf
-            self.changed = True
-            self.tick()
-
-    def tick(self) -> None:
-        if (scripts := self.scripts) is None or time.monotonic() < self._due:
-            return
-
-        def checked(failure: str, _: bytes) -> None:
-            if scripts is self.scripts:
-                self.changed |= failure != self.failure
-                self.failure, self._due = failure, time.monotonic() + scripts.health_interval
-
-        self._due = math.inf
-        run_script(self._subprocesses, "health check", [scripts.health_check], {}, scripts.timeout, checked)

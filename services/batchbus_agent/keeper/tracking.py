@@ -10,30 +10,26 @@ import ctypes
 import os
 import re
 import resource
-import secrets
 import signal
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import psutil
-from msgspec import Struct
 
 from batchbus_agent.cgroups import Cgroups
+from batchbus_agent.keeper.core.events import Usage
+from batchbus_agent.keeper.core.record import Record
 
 _RLIMIT_LOCKS = 10
 _LOCKS_LINE = re.compile(rb"Max file locks +(\d+)")
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 1, 4, 36
 _MFD_CLOEXEC = 1
+_DYING_SECONDS = 5.0
 _libc = ctypes.CDLL(None, use_errno=True)
 _prctl = _libc.prctl
 # What the site's scripts start has this tracking id, and is left alone.
 SITE_ID = 1
-
-
-class Usage(Struct):
-    cput: float = 0.0  # With that of children that have ended.
-    mem: int = 0
-    largest: int = 0  # The memory of any one process.
 
 
 def become_reaper() -> None:
@@ -57,9 +53,10 @@ def memory_file() -> int:
     return descriptor
 
 
-def new_tracking_id() -> int:
+def tracking_ids() -> range:
+    """Those that a job can be given."""
     hard = resource.getrlimit(_RLIMIT_LOCKS)[1]
-    return SITE_ID + 1 + secrets.randbelow(1 << 48 if hard == resource.RLIM_INFINITY else hard - SITE_ID)
+    return range(SITE_ID + 1, 1 << 48 if hard == resource.RLIM_INFINITY else hard + 1)
 
 
 @contextmanager
@@ -73,69 +70,93 @@ def tracked_as(tracking_id: int) -> Iterator[None]:
         resource.setrlimit(_RLIMIT_LOCKS, before)
 
 
-class Tracker:
-    def __init__(self, cgroups: Cgroups | None) -> None:
-        self.uids = {SITE_ID: os.getuid()}  # Of each tracking id's owner.
-        # The tracking id of each first process. A session's id is sure to be the job's only until its leader is reaped.
-        self.leaders: dict[int, int] = {}
-        self._cgroups = cgroups
-        self._suspects: dict[int, set[int]] = {}  # For each stray with no tracking id, the jobs that it may be from.
+def tracking_id_of(pid: int, cgroups: Cgroups | None) -> int:
+    """As the process has it, which without cgroups proves nothing. 0 if it has none."""
+    if cgroups:
+        return cgroups.tracking_id_of(pid) or SITE_ID
+    # Even root may lack the right to ask the kernel for another user's limits, and anyone can read this.
+    with open(f"/proc/{pid}/limits", "rb", buffering=0) as file:
+        match = _LOCKS_LINE.search(file.read(4096))
+    return int(match[1]) if match else 0
 
-    def processes(self, tracking_ids: Iterable[int]) -> dict[int, list[psutil.Process]]:
-        """By tracking id, the live processes of each of these jobs that has any."""
+
+def is_alive(process: psutil.Process) -> bool:
+    return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+
+
+class Tracker:
+    """`spawned` gives the parts that may have processes."""
+
+    def __init__(self, cgroups: Cgroups | None, spawned: Callable[[], list[Record]]) -> None:
+        # The part of each first process. A session's id is sure to be the job's only until its leader is reaped.
+        self.leaders: dict[int, Record] = {}
+        self._cgroups = cgroups
+        self._spawned = spawned
+        self._suspects: dict[int, set[int]] = {}  # For each stray with no tracking id, the jobs that it may be from.
+        self._killed: dict[int, float] = {}  # When each of those first was.
+
+    def processes(self, records: Iterable[Record], own: Container[int]) -> dict[int, list[psutil.Process]]:
+        """By tracking id, the live processes of each of these parts that has any. `own` has our helpers."""
         found: dict[int, list[psutil.Process]] = {}
-        wanted = set(tracking_ids)
-        for pid in psutil.pids() if wanted else ():
-            if (tracking_id := self._owner(pid)) in wanted:
+        uids = {record.tracking_id: record.uid for record in records}
+        for pid in psutil.pids() if uids else ():
+            tracking_id = self._owner(pid, uids)
+            if tracking_id in uids and pid not in own:
                 with suppress(psutil.Error):
-                    if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    if is_alive(process := psutil.Process(pid)):
                         found.setdefault(tracking_id, []).append(process)
         return found
 
-    def strays(self, own: Iterable[int], running: Mapping[int, object]) -> set[int | None]:
+    def strays(self, own: Iterable[int]) -> set[int | None]:
         """The tracking ids of the orphans that have come to us. `own` has our other children.
 
         One with no tracking id is spared while any job that it may be from runs. Then it is killed, and counts as None.
         """
-        owners = {pid: self._owner(pid) for pid in _children().difference(self.leaders, own)}
+        orphans = _children().difference(self.leaders, own)
+        records = self._spawned() if orphans else []
+        uids = {record.tracking_id: record.uid for record in records}
+        running = {record.tracking_id for record in records if not record.session or record.session in self.leaders}
+        owners = {pid: self._owner(pid, uids | {SITE_ID: os.getuid()}) for pid in orphans}
         untracked = [pid for pid, tracking_id in owners.items() if tracking_id is None]
-        self._suspects = {
-            pid: (self._suspects.get(pid) or self._suspected(pid, running)) & running.keys() for pid in untracked
-        }
-        for pid, suspects in self._suspects.items():
-            if suspects:
+        self._suspects = {pid: self._suspected(pid, uids) & running for pid in untracked}
+        now = time.monotonic()
+        self._killed = {pid: self._killed.get(pid, now) for pid in untracked if not self._suspects[pid]}
+        for pid in untracked:
+            # One that is out of our reach, or does not die, must not hold up every job's end.
+            if pid not in self._killed or not _kill(pid) or now > self._killed[pid] + _DYING_SECONDS:
                 del owners[pid]
-                continue
-            try:
-                os.kill(pid, signal.SIGKILL)
-            except OSError:
-                del owners[pid]  # It is out of our reach, and must not hold up every job's end.
         return set(owners.values())
 
-    def _suspected(self, pid: int, running: Mapping[int, object]) -> set[int]:
+    def _suspected(self, pid: int, uids: Mapping[int, int]) -> set[int]:
         """Its user's jobs. One that has changed its user may be from any."""
         if pid in self._suspects:
-            return set()
+            return self._suspects[pid]
         with suppress(psutil.Error):
-            if (uid := psutil.Process(pid).uids().real) in (self.uids[m] for m in self.uids if m != SITE_ID):
-                return {tracking_id for tracking_id in running if self.uids[tracking_id] == uid}
-        return set(running)
+            uid = psutil.Process(pid).uids().real
+            return {tracking_id for tracking_id in uids if uids[tracking_id] == uid} or set(uids)
+        return set(uids)
 
-    def _owner(self, pid: int) -> int | None:
+    def _owner(self, pid: int, uids: Mapping[int, int]) -> int | None:
         with suppress(OSError, psutil.Error):
             if (session := os.getsid(pid)) == 0:
                 return None  # One of the kernel's many threads.
             if self._cgroups:
-                return self._cgroups.tracking_id_of(pid) or SITE_ID
-            if (tracking_id := self.leaders.get(session)) is not None:
-                return tracking_id
-            # Even root may lack the right to ask the kernel for another user's limits, and anyone can read this.
-            with open(f"/proc/{pid}/limits", "rb", buffering=0) as file:
-                tracking_id = int(match[1]) if (match := _LOCKS_LINE.search(file.read(4096))) else 0
-            # Anyone can copy a tracking id too, to run up another's job's usage.
-            if tracking_id in self.uids and psutil.Process(pid).uids().real == self.uids[tracking_id]:
+                return tracking_id_of(pid, self._cgroups)
+            if session in self.leaders:
+                return self.leaders[session].tracking_id
+            tracking_id = tracking_id_of(pid, None)
+            # Anyone can copy a tracking id, to run up another's job's usage. An owner that is not known has the uid -1.
+            if tracking_id in uids and uids[tracking_id] in (-1, psutil.Process(pid).uids().real):
                 return tracking_id
         return None
+
+
+def _kill(pid: int) -> bool:
+    try:
+        os.kill(pid, signal.SIGKILL)
+    except OSError:
+        return False
+    return True
 
 
 def _children() -> set[int]:

@@ -8,9 +8,11 @@ import time
 
 from msgspec import Struct
 
+from batchbus_agent.keeper.core.record import Owner
+
 
 class CannotStart(Exception):
-    """The fault is the job's, so it is not tried again."""
+    """On this node. The fault may be the job's or the node's."""
 
 
 class User(Struct, frozen=True):
@@ -21,26 +23,37 @@ class User(Struct, frozen=True):
     home: str
     shell: str
 
-    @property
-    def is_keepers(self) -> bool:
-        return self.uid == os.getuid()
-
     def group(self, name: str) -> int:
         """A group that the user may work in."""
         try:
             gid = grp.getgrnam(name).gr_gid if name else self.gid
-        except KeyError:
+        except (KeyError, ValueError):
             raise CannotStart(f"this node has no group {name}") from None
         if gid not in self.groups and self.uid != 0:
-            raise CannotStart(f"its owner is not in the group {name}")
+            raise CannotStart(f"its owner {self.name} is not in the group {name}")
         return gid
 
-    def become(self, gid: int | None = None) -> None:
+    def become(self) -> None:
         """For good."""
-        if os.getuid() == 0:
-            os.setgroups(self.groups)
-            os.setgid(self.gid if gid is None else gid)
-            os.setuid(self.uid)
+        become(self.uid, self.gid, self.groups)
+
+
+def become(uid: int, gid: int, groups: tuple[int, ...]) -> None:
+    if os.getuid() == 0:
+        os.setgroups(groups)
+        os.setgid(gid)
+        os.setuid(uid)
+
+
+def find_owner(name: str, group: str = "") -> Owner:
+    return _find_owner(name, group, int(time.monotonic()))
+
+
+@functools.lru_cache(256)
+def _find_owner(name: str, group: str, _second: int) -> Owner:
+    user = find_user(name)
+    gid = user.group(group)
+    return Owner(name, user.uid, gid, _group_name(gid), user.groups, user.home, user.shell)
 
 
 def find_user(name: str) -> User:
@@ -63,7 +76,7 @@ def _find_user(name: str, _second: int) -> User:
     return User(name, entry.pw_uid, groups[0], tuple(groups), entry.pw_dir, entry.pw_shell or "/bin/sh")
 
 
-def group_name(gid: int) -> str:
+def _group_name(gid: int) -> str:
     try:
         return grp.getgrgid(gid).gr_name
     except KeyError:
