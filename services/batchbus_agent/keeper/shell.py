@@ -41,6 +41,7 @@ class Shell:
         self._events: deque[events.Event] = deque()
         self._exits: list[Exit] = []
         self._instructions: list[Instruction] = []
+        self._scripts: list[instructions.RunScript] = []
         self._log: list[dict[str, Any]] = []
         self._journal_trouble = ""
 
@@ -109,7 +110,7 @@ class Shell:
                 case instructions.Signal():
                     signals.append(instruction)
                 case instructions.RunScript():
-                    run_script(self.subprocesses, instruction, self.tell)
+                    self._scripts.append(instruction)
                 case instructions.GiveUp():
                     # Its answer may have come since, and it may be at its next task.
                     if self.machine.is_giving_up(instruction.attempt):
@@ -119,10 +120,21 @@ class Shell:
                 case instructions.BaseTask():
                     self.pool.submit(instruction)
         self.pool.flush()
+        if self._scripts:
+            self._run_scripts()
         if signals:
             self._watcher.signal(signals)
         if looks:
             self._events += self._watcher.look(looks.values())
+
+    def _run_scripts(self) -> None:
+        scripts, self._scripts = self._scripts, []
+        for script in scripts:
+            # Epilogues look for the user's processes, and would take a worker for one that the job has left.
+            if script.kind == "epilogue" and script.record and not self.pool.dismiss(script.record.user):
+                self._scripts.append(script)
+            else:
+                run_script(self.subprocesses, script, self.tell)
 
     def _write_journal(self, todo: list[Instruction]) -> list[Instruction]:
         """Gives the other instructions."""

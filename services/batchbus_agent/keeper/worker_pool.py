@@ -53,6 +53,7 @@ class _Handle(Struct, eq=False):
     ticket_slot: int | None  # None once it is to get no more tasks.
     progressed: float
     entries: deque[_Entry]  # Those that it has not answered.
+    user: str = ""  # Whom it has become, if not the keeper's own.
     children: set[int] = set()
     killed: bool = False
 
@@ -111,6 +112,16 @@ class WorkerPool:
             if not worker.entries and worker.ticket_slot is not None:
                 self._retire(worker)
 
+    def dismiss(self, user: str) -> bool:
+        """The idle workers that run as that user. True once they have gone, or should have."""
+        now, gone = time.monotonic(), True
+        for worker in self.workers.values():
+            if worker.user == user and not worker.entries:
+                if worker.ticket_slot is not None:
+                    self._retire(worker)
+                gone = gone and now > worker.progressed + 2 * _IDLE_SECONDS
+        return gone
+
     def tick(self) -> None:
         now = time.monotonic()
         self._abandon(lambda entry: entry.deadline < now)
@@ -148,8 +159,9 @@ class WorkerPool:
 
     def _fork_for(self, entries: deque[_Entry]) -> _Handle | None:
         """If there can be no worker, a start fails at once, and a clean-up stays in `entries` for a later try."""
+        owner = runs_as(entries[0].task)
         try:
-            return self._fork()
+            return self._fork(owner.name if isinstance(owner, Owner) else owner or "")
         except OSError as error:
             for entry in list(entries):
                 if not isinstance(entry.task, Deliver | Tidy):
@@ -157,7 +169,7 @@ class WorkerPool:
                     self._on_answer(Abandoned(entry.task, False, cannot_fork(error)))
             return None
 
-    def _fork(self) -> _Handle:
+    def _fork(self, user: str) -> _Handle:
         ours, theirs = socket.socketpair()
         pipe: tuple[int, ...] = ()
         try:
@@ -179,7 +191,8 @@ class WorkerPool:
                 os._exit(1)
         theirs.close()
         connection = Connection(self._loop, ours, lambda: self._hear(worker))
-        worker = self.workers[pid] = _Handle(pid, connection, tickets, ticket_slot, time.monotonic(), deque())
+        worker = _Handle(pid, connection, tickets, ticket_slot, time.monotonic(), deque(), user)
+        self.workers[pid] = worker
         return worker
 
     def _give(self, worker: _Handle, entries: deque[_Entry]) -> None:
