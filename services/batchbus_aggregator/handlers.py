@@ -13,6 +13,7 @@ from batchbus_aggregator.follower import Follower
 from batchbus_aggregator.health import HealthWatch
 from batchbus_aggregator.listing import Listing
 from batchbus_aggregator.lml.handlers import LmlHandlers
+from batchbus_aggregator.log_sources import LogSources
 from batchbus_aggregator.pages import history_page, job_page, node_page, reservation_page
 from batchbus_aggregator.views import JobViews, status_view
 from batchbus_aggregator.waits import wait_for
@@ -44,6 +45,7 @@ class Handlers:
             "status": self._status,
             "site": self._site,
             "web": self._web,
+            "logs": LogSources(self._follower._bus, self._follower).find,
             **LmlHandlers(self._follower).handlers(),
         }
 

@@ -8,6 +8,7 @@ import msgspec
 from batchbus import api
 from batchbus.bus.event_log import Batch
 from batchbus.messages import events, subjects
+from batchbus.messages.channel_grant import Grant
 from batchbus.messages.node_protocol import Orders, Report
 from batchbus.messages.verbs import VERBS
 from batchbus.service.health import Pulse
@@ -22,6 +23,7 @@ _INTERNAL: dict[str, tuple[str, Any, str]] = {
     "orders": (subjects.node("{node}", "orders"), Orders, "From the negotiator to a node."),
     "results": (subjects.node("{node}", "results"), Report, "From a node, as its jobs end."),
     "heartbeat": (subjects.node("{node}", "heartbeat"), Report, "From a node, with all that it holds."),
+    "grants": (subjects.node("{node}", "grants"), Grant, "From an aggregator to a node: a user may open a channel."),
     "pulse": (subjects.pulse("{service}", "{credential}"), Pulse, "From each replica to the aggregators."),
 }
 _PARAMETERS = {
@@ -40,7 +42,8 @@ def asyncapi() -> dict[str, Any]:
     payload = dict(zip(types, references, strict=True))
     channels, operations = {}, {}
     for name, verb in VERBS.items():
-        address = f"{subjects.requests('{user}')}.{name}"
+        last = subjects.channel_verb("{node}") if verb.service == "agent" else name
+        address = f"{subjects.requests('{user}')}.{last}"
         channels[name] = _channel(address, verb.summary, request={"payload": payload[verb.request]})
         replies = {"reply": {"payload": payload[verb.reply]}, "refusal": {"payload": payload[api.Failure]}}
         channels[f"{name}-reply"] = _channel(None, "The request's reply subject, in the caller's inbox.", **replies)

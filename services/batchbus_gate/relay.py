@@ -11,6 +11,8 @@ from contextlib import AsyncExitStack, suppress
 
 from batchbus import limits
 from batchbus.bus.connection import Bus, NoReply
+from batchbus.client.node_requests import NodeRequests, node_token_in
+from batchbus.client.retry import REPLY_SECONDS
 from batchbus.messages import subjects
 from batchbus.messages.verbs import VERBS
 from batchbus.refusal import Code, Refused
@@ -18,6 +20,7 @@ from batchbus.service.rpc import HOST_HEADER, failure, unknown_verb
 
 _REPLY_SECONDS = 60
 _LARGE_REQUESTS = 8
+_VERB_BYTES = 300
 
 
 class Relay:
@@ -25,6 +28,7 @@ class Relay:
 
     def __init__(self, bus: Bus, shared: bool) -> None:
         self._bus = bus
+        self._nodes = NodeRequests(bus)
         self._shared = shared
         self._headers = None if bus.credential.name else {HOST_HEADER: os.uname().nodename}
         self._connections: Counter[int] = Counter()
@@ -67,7 +71,8 @@ class Relay:
                 part = await reader.readexactly(overrun.consumed)
                 size += len(part)
                 # What is too much is read and dropped, so that a client that is still writing gets the refusal.
-                parts += [part] * (size <= limits.REQUEST_BYTES)
+                if size <= limits.REQUEST_BYTES:
+                    parts.append(part)
             else:
                 size += len(parts[-1])
                 limits.check("the request", size, limits.REQUEST_BYTES, fix="send fewer jobs at a time")
@@ -87,11 +92,24 @@ class Relay:
 
     async def _forward(self, subject: str, line: bytes) -> bytes:
         word, _, body = line.strip().partition(b" ")
-        verb = word[:100].decode(errors="replace")
+        verb = word[:_VERB_BYTES].decode(errors="replace")
+        if node_token := node_token_in(verb):
+            return await self._forward_to_node(subject, node_token, body)
         # A suffix names the replica that holds the rest of a reply.
-        if (known := VERBS.get(re.sub(r"\.[0-9a-f]+\Z", "", verb))) is None:
+        known = VERBS.get(re.sub(r"\.[0-9a-f]+\Z", "", verb))
+        if known is None:
             raise unknown_verb(verb)
+        if known.service == "agent":
+            raise Refused(Code.BAD_MESSAGE, "the verb channel needs a node", "use the verb that logs gives")
         try:
             return await self._bus.request(f"{subject}.{verb}", body, _REPLY_SECONDS, self._headers)
         except NoReply as error:
             raise Refused(Code.UNAVAILABLE, f"the {known.service} did not answer: {error}") from None
+
+    async def _forward_to_node(self, subject: str, node_token: str, body: bytes) -> bytes:
+        try:
+            reply = await self._nodes.request(subject, node_token, body, REPLY_SECONDS)
+        except NoReply as error:
+            raise Refused(Code.UNAVAILABLE, str(error)) from None
+        # A node is trusted less than a service, and a second line would pass for the reply to the next request.
+        return reply.partition(b"\n")[0]

@@ -1,6 +1,7 @@
 """The JSON messages that clients send and get, under one name. docs/api.md describes them."""
 
 from batchbus.messages.api.base import Cursor, Done, Failure, Happening, Ids, Key, Message, Problem, Text, Time
+from batchbus.messages.api.channel import Exchange, Exchanged
 from batchbus.messages.api.jobs import (
     ArrayView,
     Explain,
@@ -19,6 +20,7 @@ from batchbus.messages.api.jobs import (
     Watch,
     Watched,
 )
+from batchbus.messages.api.logs import JobStage, LogPosition, LogQuery, LogSource
 from batchbus.messages.api.nodes import ChangeNodes, NodePage, NodeQuery, NodeView
 from batchbus.messages.api.reservations import (
     BookingView,
@@ -59,6 +61,8 @@ __all__ = [
     "Cursor",
     "DiskView",
     "Done",
+    "Exchange",
+    "Exchanged",
     "Explain",
     "Explanation",
     "Failure",
@@ -72,8 +76,12 @@ __all__ = [
     "JobQuery",
     "JobRequest",
     "JobSize",
+    "JobStage",
     "JobView",
     "Key",
+    "LogPosition",
+    "LogQuery",
+    "LogSource",
     "Message",
     "NodePage",
     "NodeQuery",

@@ -141,7 +141,10 @@ PUBLISHING = [
     f"{subjects.gate_requests('gate', True)}.victim.submit",
     f"{subjects.gate_requests('gate-kiosk', True)}.root.apply",
     f"{subjects.user_inbox('victim')}.x",
-    *(subjects.node("n1", kind) for kind in ("orders", "results", "heartbeat")),
+    *(subjects.node("n1", kind) for kind in ("orders", "results", "heartbeat", "grants")),
+    f"{subjects.requests('victim')}.{subjects.channel_verb('n1')}",
+    f"{subjects.channel_inbox(subjects.user_inbox('victim'), 'n1')}.x",
+    f"{subjects.channel_inbox(subjects.gate_inbox('gate'), 'n1')}.x",
     *map(subjects.stream, (subjects.ADMITTED, subjects.PLANNED, subjects.DECIDED)),
     *(f"$JS.API.{call}" for call in ("STREAM.MSG.GET.DECIDED", "CONSUMER.CREATE.ADMITTED.x", "STREAM.DELETE.DECIDED")),
     "$KV.CATALOG.site",
@@ -153,7 +156,9 @@ SUBSCRIBING = [
     f"{subjects.user_inbox('victim')}.>",
     f"{subjects.gate_inbox('gate')}.>",
     f"{subjects.service_inbox('router')}.>",
-    *(subjects.node(node, "orders") for node in ("n1", "*")),
+    *(subjects.node(node, kind) for node in ("n1", "*") for kind in ("orders", "grants")),
+    *subjects.request_patterns(subjects.channel_verb("n1")),
+    f"{subjects.channel_inbox(subjects.user_inbox('victim'), 'rogue')}.>",
 ]
 
 

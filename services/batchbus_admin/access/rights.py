@@ -42,7 +42,8 @@ def permissions(credential: Credential) -> dict[str, dict[str, list[str]]]:
 
 
 def _rights(credential: Credential) -> tuple[list[str], list[str]]:
-    to_users = [f"{subjects.user_inbox('*')}.>", f"{subjects.gate_inbox('*')}.>"]
+    inboxes = subjects.user_inbox("*"), subjects.gate_inbox("*")
+    to_users = [f"{inbox}.>" for inbox in inboxes]
     to_askers = [f"{subjects.service_inbox(name)}.>" for name in ("router", "aggregator", "negotiator")]
     planner, negotiator = subjects.active("planner"), subjects.active("negotiator")
     read_catalog = f"$JS.API.STREAM.MSG.GET.{catalog_kv.STREAM}"
@@ -54,13 +55,16 @@ def _rights(credential: Credential) -> tuple[list[str], list[str]]:
     ]
     node = subjects.token(credential.name) if credential.kind == "node" else "*"
     orders, results, heartbeats = (subjects.node(node, kind) for kind in ("orders", "results", "heartbeat"))
+    grants = subjects.node(node, "grants")
     streams = (ADMITTED, PLANNED, DECIDED)
     start = [*_reads(SNAPSHOTS), *(f"$JS.API.STREAM.INFO.{name}" for name in (*streams, RESTORING))]
     match credential.kind:
         case "user" | "gate":
             return [f"{credential.requests}.>"], []
         case "node":
-            return [results, heartbeats], [orders, subjects.ROLL_CALL]
+            to_channels = [f"{subjects.channel_inbox(inbox, node)}.>" for inbox in inboxes]
+            listens = [orders, subjects.ROLL_CALL, grants, *_requests(subjects.channel_verb(node))]
+            return [results, heartbeats, *to_channels], listens
         case "router":
             talks = [*to_users, planner, negotiator, subjects.handover("*")]
             listens = [*_requests(*verbs_of("router")), subjects.handover("*")]
@@ -72,7 +76,7 @@ def _rights(credential: Credential) -> tuple[list[str], list[str]]:
             return [*_writes(DECIDED), *_reads(PLANNED), *write_catalog, *talks], [results, heartbeats, negotiator]
         case "aggregator":
             listens = [*_requests(*verbs_of("aggregator"), "lml.*"), heartbeats, subjects.pulse("*", "*")]
-            talks = [*to_users, planner, negotiator, subjects.PULSE_CALL, subjects.SERVER_CALL]
+            talks = [*to_users, grants, planner, negotiator, subjects.PULSE_CALL, subjects.SERVER_CALL]
             talks.append(f"$JS.API.STREAM.INFO.{catalog_kv.STREAM}")
             trims = [
                 f"$JS.API.{c}.{s}" for c in ("STREAM.PURGE", "CONSUMER.LIST") for s in (*streams, SNAPSHOTS, HISTORY)

@@ -4,6 +4,7 @@ import asyncio
 
 from batchbus import limits, paths
 from batchbus.bus.connection import Bus, NoReply
+from batchbus.client.node_requests import NodeRequests, node_token_in
 from batchbus.messages.credential import Credential
 from batchbus.refusal import Code, Refused
 
@@ -15,6 +16,7 @@ class ByBus:
         if credential.kind != "user":
             raise Refused(Code.NOT_ALLOWED, f"{credential.user} is a credential for a {credential.kind}, not a user")
         self._bus = Bus(credential, quiet=True)
+        self._nodes = NodeRequests(self._bus)
 
     async def open(self, seconds: float) -> None:
         await self._bus.connect_within(seconds)
@@ -25,6 +27,8 @@ class ByBus:
     async def ask(self, verb: str, data: bytes, seconds: float) -> bytes:
         if self._bus.turned_away:
             raise Refused(Code.NOT_ALLOWED, f"the credential {self._bus.credential.user} has been revoked")
+        if node_token := node_token_in(verb):
+            return await self._nodes.request(self._bus.credential.requests, node_token, data, seconds)
         return await self._bus.request(f"{self._bus.credential.requests}.{verb}", data, seconds)
 
 

@@ -57,8 +57,18 @@ def handover(router_token: str) -> str:
 
 
 def node(node_token: str, kind: str) -> str:
-    """`kind` is orders, results or heartbeat."""
+    """`kind` is orders, results, heartbeat or grants."""
     return f"batchbus.node.{node_token}.{kind}"
+
+
+def channel_verb(node_token: str) -> str:
+    """The verb that this node's agent answers."""
+    return f"channel.{node_token}"
+
+
+def channel_inbox(inbox: str, node_token: str) -> str:
+    """The only part of a user's or a gate's inbox that this node may publish to."""
+    return f"{inbox}.{channel_verb(node_token)}"
 
 
 def pulse(service: str, credential_token: str) -> str:

@@ -2,12 +2,12 @@
 
 from typing import Literal, NamedTuple
 
-from batchbus.messages.api import base, jobs, nodes, reservations, site, status, submission, usage
+from batchbus.messages.api import base, channel, jobs, logs, nodes, reservations, site, status, submission, usage
 from batchbus.messages.api.lml import LmlPage, LmlQuery
 
 
 class Verb(NamedTuple):
-    service: Literal["router", "aggregator"]
+    service: Literal["router", "aggregator", "agent"]
     request: type
     reply: type
     summary: str
@@ -42,6 +42,10 @@ VERBS = {
     "usage": Verb("aggregator", usage.UsageQuery, usage.Usage, "Total what was used over a period."),
     "history": Verb("aggregator", usage.HistoryQuery, jobs.JobPage, "List what ended since a time."),
     "web": Verb("aggregator", base.Message, status.WebPage, "Get the address of the web page."),
+    "logs": Verb(
+        "aggregator", logs.LogQuery, logs.LogSource, "Open a channel to the output of one of the caller's jobs."
+    ),
+    "channel": Verb("agent", channel.Exchange, channel.Exchanged, "Send and receive the next bytes of a channel."),
 }
 
 
