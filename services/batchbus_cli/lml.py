@@ -122,14 +122,13 @@ def _sheets(files: tuple[str, ...], llview_types: Iterable[str] = ()) -> list[Sh
 def _ours(accounts: bool, tries: int = _TRIES) -> list[Sheet]:
     from batchbus.lml.sheets import unpack
 
-    gate = Gate()
-    pages = [gate.ask("lml", {"packed": True, "accounts": accounts})]
+    texts = []
     try:
-        while pages[-1]["next"]:
-            pages.append(gate.ask(pages[-1]["verb"], pages[-1]["next"]))
+        for page in Gate().pages("lml", {"packed": True, "accounts": accounts}):
+            texts.append(page["text"])
     except Refused as refused:
         # The replica that had the snapshot has dropped it, or is gone.
-        if tries == 1 or refused.code not in (Code.STALE, Code.UNAVAILABLE):
+        if not texts or tries == 1 or refused.code not in (Code.STALE, Code.UNAVAILABLE):
             raise
         return _ours(accounts, tries - 1)
-    return unpack("".join(page["text"] for page in pages))
+    return unpack("".join(texts))

@@ -3,7 +3,7 @@
 import click
 
 from batchbus_admin.console import note
-from batchbus_cli.gate import Gate, in_parts
+from batchbus_cli.gate import Gate
 from batchbus_cli.output import json_option, report
 
 _names = click.argument("names", nargs=-1, required=True, metavar="NAME...")
@@ -43,8 +43,7 @@ def remove(names: tuple[str, ...], as_json: bool) -> None:
 
 
 def _mark(names: tuple[str, ...], as_json: bool, **change: object) -> None:
-    gate, message = Gate(), {"nodes": names} | change
-    refusals = [item for part in in_parts(message, "nodes") for item in gate.change("mark", part)["refusals"]]
+    refusals = list(Gate().change_each("mark", {"nodes": names} | change))
     report(as_json, {"refusals": refusals}, "")
     for refusal in refusals:
         note(refusal["message"])

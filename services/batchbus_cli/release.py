@@ -5,7 +5,7 @@ import sys
 import click
 
 from batchbus_admin.console import note
-from batchbus_cli.gate import Gate, in_parts
+from batchbus_cli.gate import Gate
 from batchbus_cli.output import json_option, report
 
 
@@ -20,8 +20,7 @@ def release(cause: str, as_json: bool) -> None:
     gate = Gate()
     jobs = (job for page in gate.pages("jobs", {"full": True}) for job in page["jobs"])
     ids = [job["id"] for job in jobs if job["detail"].get("held_for") == cause]
-    parts = in_parts({"ids": ids, "holds": "s"}, "ids") if ids else ()
-    refusals = [refusal for part in parts for refusal in gate.change("release", part)["refusals"]]
+    refusals = list(gate.change_each("release", {"ids": ids, "holds": "s"})) if ids else []
     released = len(ids) - len(refusals)
     report(as_json, {"released": released, "refusals": refusals}, f"released {released:,} of {len(ids):,} jobs")
     for message in dict.fromkeys(refusal["message"] for refusal in refusals):

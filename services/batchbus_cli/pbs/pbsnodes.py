@@ -8,7 +8,7 @@ import time
 
 from batchbus.pbs.qstat_row import cut
 from batchbus.refusal import printable
-from batchbus_cli.gate import Gate, in_parts
+from batchbus_cli.gate import Gate
 from batchbus_cli.pbs.attributes import flattened, json_texts, kilobytes, long_text
 from batchbus_cli.pbs.command import Command, Usage
 
@@ -69,8 +69,7 @@ def _mark(command: Command, options: Json, names: list[str]) -> None:
         "offline": True if "o" in options else False if back else None,
         "comment": options.get("C"),
     }
-    for part in in_parts(change, "nodes"):
-        command.complain_of(Gate().change("mark", part)["refusals"])
+    command.complain_of(Gate().change_each("mark", change))
 
 
 def _in_kilobytes(shown: Json, values: Json) -> Json:

@@ -8,7 +8,7 @@ import time
 from batchbus.pbs.options import fields_of, parse_start_time
 from batchbus.refusal import Code, Refused, printable
 from batchbus.units import format_duration, parse_duration
-from batchbus_cli.gate import Gate, in_parts
+from batchbus_cli.gate import Gate
 from batchbus_cli.pbs.attributes import exec_vnode, flattened
 from batchbus_cli.pbs.command import Command, Usage
 from batchbus_cli.zones import local_zone
@@ -162,5 +162,4 @@ def _attributes(item: Json, server: str) -> Json:
 def _delete(command: Command) -> None:
     if not (ids := command.options("")[1]):
         raise Usage
-    for part in in_parts({"ids": ids}, "ids"):
-        command.complain_of(Gate().change("unreserve", part)["refusals"])
+    command.complain_of(Gate().change_each("unreserve", {"ids": ids}))

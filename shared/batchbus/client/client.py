@@ -1,25 +1,24 @@
 """The typed asyncio client, over NATS."""
 
-import asyncio
-import math
 import os
 import pwd
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import msgspec
 
-from batchbus import api, limits, paths
-from batchbus.bus.connection import NoReply
-from batchbus.client.retry import REPLY_SECONDS, Patience, new_key
+from batchbus import api, paths
+from batchbus.client.paging import in_parts
+from batchbus.client.requests import Requests
+from batchbus.client.retry import FOR_EVER, REPLY_SECONDS, new_key
 from batchbus.client.transports import ByBus, ByGate
 from batchbus.messages.api.lml import LmlPage
 from batchbus.messages.credential import Credential
 from batchbus.messages.events import Action
 from batchbus.pbs.submit_host import Submitter
-from batchbus.refusal import Code, Refused, not_utf8
+from batchbus.refusal import Refused
 
 T = TypeVar("T")
 
@@ -28,23 +27,24 @@ class Client:
     """Use it as `async with Client() as client`. Every method raises `Refused`, which names the cause.
 
     `credential` is a file, by default $BATCHBUS_CREDENTIAL or the user's own in the cluster's folder. A user who has
-    none goes through the host's gate. A request that gets no answer is repeated, safely, for `timeout` seconds.
+    none goes through the host's gate, and with `prefer_gate` so does any user of a host that has one. A request that
+    gets no answer is repeated, safely, for `timeout` seconds.
     """
 
-    def __init__(self, credential: str | Path | None = None, *, timeout: float | None = None) -> None:
-        own = paths.credential_file(f"user-{pwd.getpwuid(os.getuid()).pw_name}")
-        named = credential or os.environ.get("BATCHBUS_CREDENTIAL")
-        by_gate = not named and not os.path.exists(own) and os.path.exists(paths.nearest_gate())
-        self._way = ByGate() if by_gate else ByBus(Credential.read(named or own))
+    def __init__(
+        self, credential: str | Path | None = None, *, timeout: float | None = None, prefer_gate: bool = False
+    ) -> None:
+        self._transport = _transport(credential, prefer_gate)
+        self._requests = Requests(self._transport, timeout)
         self._timeout = timeout
         self._opened = time.monotonic()
 
     async def __aenter__(self) -> Self:
-        await self._way.open(REPLY_SECONDS if self._timeout is None else max(self._timeout, 1))
+        await self._transport.open(REPLY_SECONDS if self._timeout is None else max(self._timeout, 1))
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._way.close()
+        await self._transport.close()
 
     async def submit(self, job: api.JobRequest, *, key: str = "", workdir: str | None = None) -> str:
         """Gives the job's id once the job is on disk. Its output goes to `workdir`, by default the current folder."""
@@ -65,14 +65,16 @@ class Client:
 
     async def wait(self, *ids: str) -> list[api.JobView]:
         """Gives the jobs once all have finished, however they did. It outlasts any outage."""
-        jobs = []
-        for some in _in_parts(ids):
-            jobs += (await self._wait(api.Wait(ids=some))).jobs
-        return jobs
+        if not ids:
+            return []
+        waits = self._requests.pages("wait", api.Wait(ids=list(ids)), api.Waited, FOR_EVER)
+        return [job async for waited in waits for job in waited.jobs]
 
     async def wait_all(self) -> api.Waited:
         """Waits for every job that the caller has submitted so far. It outlasts any outage."""
-        return await self._wait(api.Wait())
+        waits = self._requests.pages("wait", api.Wait(), api.Waited, FOR_EVER)
+        (done,) = [waited async for waited in waits if waited.done]
+        return done
 
     async def watch(self, after: api.Cursor | None = None) -> AsyncIterator[api.JobEvent]:
         """The caller's job events, for ever. It outlasts any outage, and misses no end.
@@ -84,7 +86,7 @@ class Client:
             return api.Watch(after=after, ago=time.monotonic() - self._opened)
 
         while True:
-            watched = await self._repeat("watch", watch, api.Watched, Patience(math.inf))
+            watched = await self._requests.ask_afresh("watch", watch, api.Watched, FOR_EVER)
             after = watched.next
             for event in watched.events:
                 yield event
@@ -111,10 +113,7 @@ class Client:
         return await self.request("status", {}, api.Status)
 
     async def lml(self) -> str:
-        pages = [await self.request("lml", {}, LmlPage)]
-        while pages[-1].next:
-            pages.append(await self.request(pages[-1].verb, pages[-1].next, LmlPage))
-        return "".join(page.text for page in pages)
+        return "".join([page.text async for page in self._requests.pages("lml", {}, LmlPage)])
 
     async def delete(self, *ids: str, force: bool = False) -> None:
         await self._control("delete", ids, force=force)
@@ -160,63 +159,34 @@ class Client:
 
     async def request(self, verb: str, message: object, reply: type[T]) -> T:
         """Sends any message of docs/api.md."""
-        return await self._repeat(verb, lambda: message, reply, Patience(self._timeout))
+        return await self._requests.ask(verb, message, reply)
 
-    async def _repeat(self, verb: str, compose: Callable[[], object], reply: type[T], patience: Patience) -> T:
-        while True:
-            data = _encoded(message := compose())
-            limits.check("the request", len(data), limits.REQUEST_BYTES, fix="send fewer jobs at a time")
-            seconds = REPLY_SECONDS + (message.timeout if isinstance(message, api.Wait | api.Watch) else 0)
-            try:
-                answer = await self._way.ask(verb, data, seconds)
-            except NoReply as error:
-                cause = f"the cluster did not answer: {error}"
-            else:
-                if not answer.startswith(b'{"error"'):
-                    return msgspec.json.decode(answer, type=reply)
-                problem = msgspec.json.decode(answer, type=api.Failure).error
-                if problem.code != Code.UNAVAILABLE:
-                    raise problem.refused()
-                cause = problem.message
-            await asyncio.sleep(patience.pause_after(cause, b'"key":' in data))
-
-    async def _wait(self, wait: api.Wait) -> api.Waited:
-        while not (waited := await self._repeat("wait", lambda: wait, api.Waited, Patience(math.inf))).done:
-            wait.through = waited.through
-        return waited
-
-    async def _pages(
-        self, verb: str, query: api.JobQuery | api.NodeQuery | api.ReservationQuery, kind: type[Any]
-    ) -> AsyncIterator[Any]:
-        while True:
-            page = await self.request(verb, query, kind)
+    async def _pages(self, verb: str, query: api.Message, kind: type[Any]) -> AsyncIterator[Any]:
+        async for page in self._requests.pages(verb, query, kind):
             if page.refusals:
                 raise page.refusals[0].refused()
             yield page
-            if page.next is None:
-                return
-            query = msgspec.structs.replace(query, after=page.next)
 
     async def _control(self, action: Action, ids: Sequence[str], **fields: Any) -> None:
         """Acts on every job that it can, and then raises the first refusal."""
+        if not ids:
+            return
         refusals = []
-        for some in _in_parts(ids):
-            refusals += (
-                await self.request(action, api.ControlJobs(ids=some, key=new_key(), **fields), api.Done)
-            ).refusals
+        for part in in_parts(action, {"ids": ids} | fields):
+            done = await self.request(action, api.ControlJobs(key=new_key(), **part), api.Done)
+            refusals += done.refusals
         if refusals:
             raise refusals[0].refused()
 
 
-def _encoded(message: object) -> bytes:
-    try:
-        return msgspec.json.encode(message)
-    except UnicodeEncodeError as error:
-        raise not_utf8("the name or value", error.object) from None
-
-
-def _in_parts(ids: Sequence[str]) -> Iterable[list[str]]:
-    return (list(ids[start : start + limits.IDS_PER_REQUEST]) for start in range(0, len(ids), limits.IDS_PER_REQUEST))
+def _transport(credential: str | Path | None, prefer_gate: bool) -> ByBus | ByGate:
+    has_gate = os.path.exists(paths.nearest_gate())
+    if prefer_gate and has_gate:
+        return ByGate()
+    if named := credential or os.environ.get("BATCHBUS_CREDENTIAL"):
+        return ByBus(Credential.read(named))
+    own = paths.credential_file(f"user-{pwd.getpwuid(os.getuid()).pw_name}")
+    return ByGate() if has_gate and not os.path.exists(own) else ByBus(Credential.read(own))
 
 
 def _submission(submitter: Submitter, jobs: Sequence[api.JobRequest]) -> dict[str, Any]:
