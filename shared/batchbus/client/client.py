@@ -3,13 +3,14 @@
 import os
 import pwd
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import msgspec
 
 from batchbus import api, paths
+from batchbus.client.job_output import JobOutput
 from batchbus.client.paging import in_parts
 from batchbus.client.requests import Requests
 from batchbus.client.retry import FOR_EVER, REPLY_SECONDS, new_key
@@ -90,6 +91,15 @@ class Client:
             after = watched.next
             for event in watched.events:
                 yield event
+
+    def logs(
+        self, job_id: str, *, stderr: bool = False, follow: bool = False, note: Callable[[str], None] = lambda _: None
+    ) -> AsyncGenerator[bytes]:
+        """The output so far of one of the caller's jobs. With `follow`, up to the job's end, through any outage.
+
+        `note` is told in words why nothing comes, such as that the job still waits.
+        """
+        return JobOutput(self._requests, api.LogQuery(id=job_id, stderr=stderr), follow, note).read()
 
     async def usage(self, query: api.UsageQuery | None = None) -> api.Usage:
         return await self.request("usage", query or api.UsageQuery(), api.Usage)
