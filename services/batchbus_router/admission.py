@@ -16,12 +16,14 @@ from batchbus.messages.job_batch import Bundle, Packer
 from batchbus.model.job import INDEX_MARK, Blob, Job, Origin, Spec, members_share_output
 from batchbus.model.resources import resource_list
 from batchbus.pbs.directives import DEFAULT_PREFIX, Directives, clean_script, read_directives
-from batchbus.pbs.options import LOCAL_FIELDS, parse_start_time
+from batchbus.pbs.job_option_table import LOCAL_FIELDS
+from batchbus.pbs.option_values import plain, plain_path
+from batchbus.pbs.options import parse_start_time
 from batchbus.pbs.submit_host import ORIGIN_VARIABLES, job_variables
 from batchbus.refusal import Code, Refused, quoted
 from batchbus.site.rules import Facts
 from batchbus.state.cluster import State
-from batchbus_router.job_options import charged_project, parse_array, plain, plain_path, resource_texts, spec_fields
+from batchbus_router.job_options import charged_project, parse_array, resource_texts, spec_fields
 from batchbus_router.routing import Ask, Routed, Routing
 
 _MOST_NOTES = 100
@@ -194,7 +196,7 @@ class Admission:
             fields["directory"] = os.path.join(self._origin.workdir, plain_path(job.directory))
         if job.submit_arguments:
             fields.setdefault("remarks", {})["Submit_arguments"] = job.submit_arguments
-        return Spec(fields.pop("name", "STDIN"), hold=bool(job.hold), **fields)
+        return Spec(fields.pop("name", "STDIN"), **fields)
 
     def _environment(self, destination: str, variables: dict[str, str] | None) -> bytes:
         if not variables and destination in self._environments:

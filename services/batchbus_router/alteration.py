@@ -6,14 +6,13 @@ from batchbus.api import Options
 from batchbus.messages import events
 from batchbus.model.job import Job, Origin
 from batchbus.model.request import Request
+from batchbus.pbs.job_option_table import WHILE_RUNNING
 from batchbus.refusal import Code, Refused
 from batchbus.site.rules import Facts
 from batchbus.state.cluster import State
 from batchbus_router.admission import check_combination, facts_of
 from batchbus_router.job_options import charged_project, check_max_running, resource_texts, spec_fields
 from batchbus_router.routing import Ask, Routing
-
-_WHILE_RUNNING = frozenset(("name", "priority", "rerunnable", "account", "remarks"))
 
 
 def admit_change(
@@ -53,7 +52,7 @@ def admit_change(
     request = routed.request
     if job.run:
         fixed = [name for name in changed if name not in catalog.resources or not catalog.resources[name].alterable]
-        if fixed := fixed or sorted(fields.keys() - _WHILE_RUNNING):
+        if fixed := fixed or sorted(fields.keys() - WHILE_RUNNING):
             raise Refused(Code.RUNNING, f"Cannot modify attribute while job running: {fixed[0]}")
         request = _with_new_limits(job.request, job.run.walltime, request, changed, origin.manager)
     return events.Alter(origin, job.id, job.revision, spec, request, catalog.version)

@@ -1,7 +1,6 @@
 """Checks a job's options other than its resources, and gives them as fields of its Spec."""
 
 import re
-from collections.abc import Callable
 from typing import Any, get_args
 
 from batchbus import limits
@@ -11,93 +10,16 @@ from batchbus.ids import format_id, parse_id, parse_indices
 from batchbus.model.catalog import Catalog
 from batchbus.model.index_set import Effort, IndexSet
 from batchbus.model.job import ArraySpec, Dependency, DependencyKind
-from batchbus.pbs.submit_host import without_host
-from batchbus.refusal import BIDI_CONTROLS, Code, Refused, did_you_mean, has_control, quoted
+from batchbus.pbs.job_option_table import JOB_OPTIONS
+from batchbus.pbs.option_values import plain as plain
+from batchbus.refusal import Code, Refused, did_you_mean, quoted
 from batchbus.site.rules import checked_expression
 from batchbus.state.cluster import State
 
 _KINDS: tuple[DependencyKind, ...] = get_args(DependencyKind)
 _ARRAY_WORK = 500
-_NO_MAIL = "has no effect: batchbus sends no mail"
-# field: (qstat's name for it, the note that its use earns)
-_WITHOUT_EFFECT = {
-    "mail_points": ("Mail_Points", f"-m {_NO_MAIL}"),
-    "mail_users": ("Mail_Users", f"-M {_NO_MAIL}"),
-    "checkpoint": ("Checkpoint", "-c has no effect: batchbus does not checkpoint jobs"),
-}
-
-
-def plain_path(text: str) -> str:
-    if has_control(text):
-        raise Refused(Code.BAD_OPTION, f"{quoted(text)} holds a control character")
-    return text
-
-
-def plain(text: str) -> str:
-    """For what stands in a table beside other users' text."""
-    if not text.isascii() and not set(text).isdisjoint(BIDI_CONTROLS):
-        raise Refused(Code.BAD_OPTION, f"{quoted(text)} holds a character that reverses the text after it")
-    return plain_path(text)
-
-
-def _name(name: str) -> str:
-    if not name.strip() or "/" in name:
-        raise Refused(Code.BAD_OPTION, f"{quoted(name)} cannot name a job's output files", "give a name with no /")
-    limits.check("the job's name", len(name.encode()), limits.NAME_BYTES)
-    return plain(name)
-
-
-def _path(path: str) -> str:
-    return plain_path(without_host(path, "localhost") if ":" in path else path)
-
-
-def _shell(paths: str) -> str:
-    """PBS takes path[@host],...: the entry with no host is the general one."""
-    path = min(paths.split(","), key=lambda entry: "@" in entry).partition("@")[0]
-    if not path.startswith("/"):
-        raise Refused(Code.BAD_OPTION, f"the shell {quoted(path)} is not a full path", "write it like /bin/bash")
-    return plain_path(path)
-
-
-def _priority(priority: int) -> int:
-    if not -1024 <= priority <= 1023:
-        raise Refused(Code.BAD_OPTION, f"priority {priority} is out of range", "use -1024 to 1023")
-    return priority
-
-
-def _start_time(moment: int) -> int:
-    if moment > 1 << 37:
-        raise Refused(Code.BAD_OPTION, f"the start time {moment} is too far off", "give seconds since 1970")
-    return max(moment, 0)
-
-
-def _letters(allowed: str) -> Callable[[str], str]:
-    def check(text: str) -> str:
-        if not set(text) <= set(allowed):
-            raise Refused(Code.BAD_OPTION, f"{quoted(text)} is not allowed", f"use the letters {allowed}")
-        return text
-
-    return check
-
-
-_CHECKS: dict[str, Callable[[Any], object]] = {
-    "name": _name,
-    "stdout": _path,
-    "stderr": _path,
-    "join": str,
-    "keep": _letters("oedn"),
-    "remove": _letters("oe"),
-    "shell": _shell,
-    "umask": int,
-    "group": lambda text: plain(text.partition("@")[0]),
-    "account": plain,
-    "project": plain,
-    "priority": _priority,
-    "rerunnable": bool,
-    "exclusive": bool,
-    "start_after": _start_time,
-    "requirements": str.strip,
-}
+_CHECKS = {option.field: option.check for option in JOB_OPTIONS if option.check}
+_REMARKS = [option for option in JOB_OPTIONS if option.remark]
 
 
 def spec_fields(options: Options, owner: str, state: State, last_id: int, notes: list[str]) -> dict[str, Any]:
@@ -106,7 +28,8 @@ def spec_fields(options: Options, owner: str, state: State, last_id: int, notes:
     field = ""
     try:
         for field, check in _CHECKS.items():
-            if (value := getattr(options, field)) is not None:
+            # An alter lacks the fields that only a submit can give.
+            if (value := getattr(options, field, None)) is not None:
                 fields[field] = check(value)
         field = "requirements"
         if fields.get(field):
@@ -120,11 +43,13 @@ def spec_fields(options: Options, owner: str, state: State, last_id: int, notes:
             raise Refused(Code.NOT_ALLOWED, f"a job of {owner} cannot run as {quoted(options.run_as)}")
     except Refused as refused:
         raise refused.concerning(field) from None
-    for field, (shown, note) in _WITHOUT_EFFECT.items():
-        if (value := getattr(options, field)) is not None:
-            fields.setdefault("remarks", {})[shown] = value
+    for option in _REMARKS:
+        value = getattr(options, option.field, None)
+        if value is not None:
+            fields.setdefault("remarks", {})[option.attribute] = value
             # "n" asks for no mail, or no checkpoint, which is what the job gets.
-            notes += [note] * (value != "n")
+            if value != "n":
+                notes.append(option.remark)
     return fields
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from batchbus import limits
+from batchbus.pbs.job_option_table import EXACT_FIELDS
 from batchbus.pbs.options import KEEP_QUOTES, parse_options, set_field
 from batchbus.refusal import Code, Refused, quoted
 from batchbus.units import unquote
@@ -94,7 +95,7 @@ def _add(found: Directives, text: str, line: int) -> None:
         )
         raise Refused(Code.BAD_SCRIPT, f"{quoted(word)} is not an option", fix)
     # A path or a variable that was read with a stand-in for its bytes would be another one.
-    for field in ("stdout", "stderr", "directory", "shell", "variables"):
+    for field in EXACT_FIELDS:
         if "\N{REPLACEMENT CHARACTER}" in str(fields.get(field, "")):
             raise Refused(Code.BAD_SCRIPT, f"{quoted(text.strip())} is not UTF-8", "save the script as UTF-8")
     if "directive_prefix" in fields:

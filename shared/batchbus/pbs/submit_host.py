@@ -7,9 +7,10 @@ import os
 import re
 import time
 
-from batchbus.ids import names_server
 from batchbus.pbs.directives import DEFAULT_PREFIX, Directives, clean_script, read_directives
-from batchbus.pbs.options import LOCAL_FIELDS, parse_start_time
+from batchbus.pbs.job_option_table import LOCAL_FIELDS
+from batchbus.pbs.option_values import without_host
+from batchbus.pbs.options import parse_start_time
 from batchbus.refusal import Code, Refused, not_utf8, quoted
 
 TYPE_CHECKING = False
@@ -32,15 +33,6 @@ def job_variables(listed: Mapping[str, str | None], environment: Mapping[str, st
             fix = f"give it a value, or quote a value that holds a comma: -v \"A='x,{name[:20]}'\""
             raise Refused(Code.BAD_SCRIPT, f"-v: {quoted(name)} is not set", fix).concerning("variables")
     return {name: environment[name] if value is None else value for name, value in listed.items()}
-
-
-def without_host(path: str, own_host: str) -> str:
-    """PBS writes paths as [host:]path. Output is written in place, so the host has no part in it."""
-    match = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9.-]*):(.+)", path)
-    if match and not (match[2][0] in "/~$" or any(names_server(match[1], host) for host in (own_host, "localhost"))):
-        fix = f"write {match[2]} if {match[1]} is a host, or ./{path} if it is part of the name"
-        raise Refused(Code.BAD_VALUE, f"the path {quoted(path)} is ambiguous", fix)
-    return match[2] if match else path
 
 
 def _is_text(value: str) -> bool:
