@@ -44,7 +44,7 @@ class LogSources:
             raise Refused(Code.BAD_VALUE, f"job {source.id} keeps no standard {stream}: it goes to {os.devnull}")
         if job.run is None:
             return source
-        source.node = job.run.slots[0].node
+        source.node = job.run.first_node
         source.node_up = source.node in model.state.nodes and model.state.nodes[source.node].up
         if query.after is None:
             await self._grant(source, _output_file(model, job, source.id, letter))
@@ -79,7 +79,10 @@ def _output_file(model: ReadModel, job: Job, job_id: str, letter: Literal["o", "
     if job.outcome:
         return file("failed_to_start" if job.outcome.cause == "not_started" else "finished", job.run.started)
     held = model.held_by_node(job)
-    return file("running", 0.0 if held and held.session else job.run.started)
+    if held and held.session:
+        return file("running", 0.0)
+    # A rerun adds to what the earlier attempts wrote.
+    return file("running", job.origin.time if job.rerun else job.run.started)
 
 
 def _stage(job: Job) -> api.JobStage:

@@ -17,14 +17,15 @@ from batchbus.messages.api.base import Problem
 from batchbus.messages.api.channel import CHUNK_BYTES
 from batchbus.messages.api.logs import CHECKED_BYTES, LogPosition
 from batchbus.messages.channel_grant import OutputFile
-from batchbus.model.job import output_path
+from batchbus.model.job import RUNNING_SUFFIX, output_path
 from batchbus.refusal import Code, Refused
 from batchbus_agent.keeper.users import CannotStart, User, find_user
 
-RUNNING_SUFFIX = ".running"
 _POLL_SECONDS = 0.1
 # After this, the user asks again, and the aggregator may know more.
 _APPEAR_SECONDS = 3
+# File times are coarse, and may be another host's. A running file is seldom left behind, so it gets the benefit.
+_SKEW_SECONDS = 1
 _POSITION_BYTES = 200
 
 
@@ -96,19 +97,21 @@ def _final_path(output: OutputFile, user: User) -> str:
 
 def _names_to_try(output: OutputFile, path: str) -> list[str]:
     """The likeliest first. Another job with the same path may have left either name, or be writing to it now."""
-    running = path + RUNNING_SUFFIX
-    try:
-        facts = os.stat(path)
-    except FileNotFoundError:
-        return [running, path]
-    if not stat.S_ISREG(facts.st_mode):
+    if os.path.exists(path) and not os.path.isfile(path):
         return [path]
-    if facts.st_ctime < output.started:
-        # For a job that has ended, it is likelier that the file system's clock is behind.
-        return [running, path] if output.state == "finished" else [running]
-    if output.state == "running" and "d" not in output.spec.keep:
-        return [running, path]
-    return [path, running]
+    running = path + RUNNING_SUFFIX
+    names = [running, path] if output.state == "running" and "d" not in output.spec.keep else [path, running]
+    earliest = {path: output.started, running: output.started - _SKEW_SECONDS}
+    fresh = [name for name in names if _changed_since(name, earliest[name])]
+    # Once the job has ended, an old time more likely means that the file system's clock is behind.
+    return fresh + names if output.state == "finished" else fresh
+
+
+def _changed_since(path: str, moment: float) -> bool:
+    try:
+        return os.stat(path).st_ctime >= moment
+    except FileNotFoundError:
+        return False
 
 
 def _open_regular(path: str) -> int:
