@@ -78,17 +78,22 @@ def test_following_waits_for_the_start_and_shows_nothing_of_an_earlier_job(clust
         assert (process.stdout.read(), process.stderr.read(), process.wait()) == (b"two\n", b"", 0)
 
 
-def test_following_goes_on_across_a_rerun(cluster):
-    job_id = cluster.shell(f"echo attempt; {after('go')}; echo end")
-    with reading(cluster, "-f", job_id) as process:
-        assert process.stdout.readline() == b"attempt\n"
-        cluster.run("qrerun", job_id)
-        lines = [b"attempt\n", *iter(process.stdout.readline, b"attempt\n"), b"attempt\n"]
-        (cluster.work / "go").touch()
-        lines.append(process.stdout.read())
-        assert process.wait() == 0
-    (path,) = cluster.work.glob("*.o*")
-    assert b"".join(lines) == path.read_bytes() and lines[-1] == b"end\n"
+def test_following_goes_on_across_a_rerun_on_another_node(tmp_path):
+    with Cluster(tmp_path, nodes=("n1:ncpus=1", "n2:ncpus=1")) as cluster:
+        job_id = cluster.shell(f"cat $PBS_NODEFILE; {after('go')}; echo end", "-o", "out")
+        with reading(cluster, "-f", job_id) as process:
+            shown = first = process.stdout.readline()
+            cluster.run("pbsnodes", "-o", first.decode().strip())
+            cluster.run("qrerun", job_id)
+            (second,) = {b"n1\n", b"n2\n"} - {first}
+            while not shown.endswith(second):
+                line = process.stdout.readline()
+                assert line, process.stderr.read()
+                shown += line
+            (cluster.work / "go").touch()
+            shown += process.stdout.read()
+            assert process.wait() == 0
+        assert shown == (cluster.work / "out").read_bytes() and shown.endswith(b"end\n")
 
 
 def test_a_file_that_is_written_afresh_is_shown_from_its_start(cluster):
