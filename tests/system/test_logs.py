@@ -59,6 +59,7 @@ def test_a_job_is_shown_while_it_waits_runs_and_has_finished(cluster):
     assert waiting.stdout == "" and "is waiting" in waiting.stderr and "held" in waiting.stderr.lower()
     cluster.run("qrls", job_id)
     until((cluster.work / "began").exists)
+    assert len(list(cluster.work.glob("*.running"))) == 2
     assert (logs(cluster, job_id).stdout, logs(cluster, "--stderr", job_id).stdout) == ("one\n", "bad\n")
     (cluster.work / "go").touch()
     cluster.finished(job_id)
@@ -136,6 +137,11 @@ def test_each_member_of_an_array_has_its_own_output(cluster):
     for several in (array, array.replace("[]", "[3-4]")):
         assert f"name one member, like {array.replace('[]', '[3]')}" in logs(cluster, several, status=1).stderr
     assert "Unknown Job Id" in logs(cluster, array.replace("[]", "[5]"), status=1).stderr
+
+
+def test_members_that_share_a_path_show_the_whole_file(cluster):
+    array = finished(cluster, "echo member $PBS_ARRAY_INDEX", "-J", "1-2", "-o", "all")
+    assert sorted(logs(cluster, array.replace("[]", "[1]")).stdout.splitlines()) == ["member 1", "member 2"]
 
 
 @pytest.mark.parametrize("join", ["oe", "eo"])

@@ -109,7 +109,7 @@ def _names_to_try(output: OutputFile, path: str) -> list[str]:
 
 def _changed_since(path: str, moment: float) -> bool:
     try:
-        return os.stat(path).st_ctime >= moment
+        return os.stat(path).st_mtime >= moment
     except FileNotFoundError:
         return False
 
