@@ -34,6 +34,7 @@ from batchbus_cli.replay.simulator import Simulator
 from batchbus_negotiator.core import Negotiator, Spoiled
 from batchbus_negotiator.dispatch import attempt_of
 from batchbus_planner.planning import plan_command
+from batchbus_planner.proposer import Proposer
 from batchbus_planner.repair_monitor import RepairMonitor
 from batchbus_router.admission import Admission
 from batchbus_router.alteration import admit_change
@@ -58,15 +59,18 @@ class Pipeline(Simulator):
         self.orders = []
         self.nodes = {}
         self._repair_monitor = RepairMonitor(self.state, self._on_fault)
+        self.proposer, self.proposes = Proposer(self.state, self._on_fault), True
         self._keys = itertools.count()
         self.apply(site)
         for node in nodes:
             self.join(node)
 
     def round(self, commands=(), reports=(), check_silence=False):
-        planned = [plan_command(c, self.state.catalog, self.state, self.now, self._on_fault) for c in commands]
+        planned = [plan_command(command, self.state.catalog, self._on_fault) for command in commands]
         self.orders = []
         made = self.run(_stored(planned, events.Command), reports, check_silence)
+        while self.proposes and (wanted := self.proposer.due()):
+            made += self.run(_stored([self.proposer.answer(wanted, self.now)], events.Command))
         self._after(made)
 
     def _after(self, made):

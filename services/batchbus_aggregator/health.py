@@ -11,6 +11,7 @@ from batchbus.clock import TOLERANCE_SECONDS
 from batchbus.feasibility.pending_reasons import first_few
 from batchbus.messages.formats import LostData
 from batchbus.refusal import printable
+from batchbus.state.cluster import State
 from batchbus.units import format_duration
 from batchbus_aggregator.bus_monitor import BusMonitor
 from batchbus_aggregator.follower import Follower
@@ -69,12 +70,17 @@ class HealthWatch:
             *_of_disks(disks),
             *_of_replicas(replicas),
             *_of_clocks(ahead),
+            *_of_formats(replicas, model.state),
         ]
         if model.state.loss:
             alerts.insert(0, Alert("loss", True, f"Nothing starts, as {LostData(model.state.loss)}."))
         if down := [node.name for node in model.state.nodes.values() if not node.up]:
             count = "1 node is" if len(down) == 1 else f"{len(down):,} nodes are"
             alerts.append(Alert("node", False, f"{count} down: {first_few(down, 10)}."))
+        if sick := [node.name for node in model.state.nodes.values() if node.up and not (node.usable or node.offline)]:
+            alerts.append(
+                Alert("node", False, f"Out of service by themselves, as pbsnodes -l tells: {first_few(sick, 10)}.")
+            )
         alerts = [Alert(alert.kind, alert.critical, printable(alert.message)) for alert in alerts]
         skew = round(max(map(abs, ahead.values()), default=0), 3)
         return api.Health(sorted(alerts, key=lambda alert: not alert.critical), servers, streams, disks, skew)
@@ -135,6 +141,15 @@ def _of_replicas(replicas: list[Replica]) -> Iterator[Alert]:
         writes = any(item.service in _WITHOUT and item.pulse.role == "active" for item in some)
         names = first_few([f"{item.service} on {item.pulse.host}" for item in some])
         yield Alert("replica", writes, f"Not healthy, as {trouble}: {names}.")
+
+
+def _of_formats(replicas: list[Replica], state: State) -> Iterator[Alert]:
+    core = (item for item in replicas if item.service != "gate" and not item.silent)
+    formats = {f"the {item.service} on {item.pulse.host}": item.pulse.format for item in core}
+    formats |= {f"node {node.name}": node.format for node in state.nodes.values() if node.jobs or not node.silent}
+    newest = max(formats.values(), default=0)
+    if behind := [who for who, format in formats.items() if format < newest]:
+        yield Alert("upgrade", False, f"Not yet upgraded to read format {newest}: {first_few(behind, 10)}.")
 
 
 def _of_clocks(ahead: dict[str, float]) -> Iterator[Alert]:

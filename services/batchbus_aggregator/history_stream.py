@@ -15,7 +15,7 @@ from batchbus.bus.connection import Bus, Message
 from batchbus.bus.jetstream import call, hole, persistently, read_stored, stream_info
 from batchbus.faults import OnFault
 from batchbus.messages import subjects
-from batchbus.messages.formats import FORMAT, BrokenStore, LostData, check_head
+from batchbus.messages.formats import BrokenStore, LostData, check_head
 from batchbus.messages.subjects import DECIDED, HISTORY
 from batchbus_aggregator.archive import Archive, Damaged, serial_of
 
@@ -72,12 +72,12 @@ async def open_archive(bus: Bus, position: int, on_fault: OnFault) -> Archive:
     return archive
 
 
-async def publish_history(bus: Bus, archive: Archive, after: int, through: int) -> None:
+async def publish_history(bus: Bus, archive: Archive, after: int, through: int, format: int) -> None:
     """What ended between these positions of DECIDED. Replicas may overlap, and a reader keeps each record once."""
     last, end = serial_of(after + 1) - 1, serial_of(through + 1)
     while pages := archive.pages(last, end, _MESSAGE_BYTES):
         last = pages[-1][0]
-        message = _Pages(FORMAT, last, [data for _, data in pages])
+        message = _Pages(format, last, [data for _, data in pages])
         await bus.jetstream(subjects.stream(HISTORY), msgspec.msgpack.encode(message))
 
 

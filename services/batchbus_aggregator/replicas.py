@@ -38,7 +38,9 @@ class Replica(Struct):
         role, trouble = ("silent", "") if self.silent else (pulse.role, pulse.trouble)
         faults = {str(part): tally.count for part, tally in pulse.faults.items()}
         lag = pulse.lag, round(pulse.lag_seconds, 3)
-        return api.ReplicaView(self.service, pulse.replica, pulse.host, pulse.pid, role, *lag, trouble, faults)
+        return api.ReplicaView(
+            self.service, pulse.replica, pulse.host, pulse.pid, role, *lag, trouble, faults, pulse.format
+        )
 
 
 class ReplicaSet:

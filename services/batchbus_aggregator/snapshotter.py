@@ -20,7 +20,6 @@ from batchbus.bus.snapshots import (
     list_snapshots,
     store_snapshot,
 )
-from batchbus.messages.formats import FORMAT
 from batchbus.refusal import Refused
 from batchbus.state.image import StateImage
 from batchbus_aggregator.follower import Follower
@@ -85,11 +84,11 @@ class Snapshotter:
     async def _take(self, previous: int) -> None:
         follower, model, began = self._follower, self._follower.model, time.monotonic()
         at, image = follower.positions, msgspec.msgpack.encode(StateImage.of(model.state))
-        snapshot = Snapshot(FORMAT, at, image, follower.ledger.image(began), model.views_image())
+        snapshot = Snapshot(model.state.written_format, at, image, follower.ledger.image(began), model.views_image())
         expired_before = model.archive.expired_before
         # The streams are trimmed behind it, so one that cannot be read back would lose them.
         await asyncio.to_thread(_read_back, snapshot)
-        await publish_history(self._bus, model.archive, previous, at.decided)
+        await publish_history(self._bus, model.archive, previous, at.decided, snapshot.format)
         data = await asyncio.to_thread(encode_snapshot, snapshot)
         await store_snapshot(self._bus, at, data)
         log.info("snapshot stored", position=at.decided, bytes=len(data), seconds=round(time.monotonic() - began, 3))

@@ -329,7 +329,15 @@ def status_view(model: ReadModel, replicas: list[api.ReplicaView], health: api.H
         )
     nodes = node_counts(model)
     return api.Status(
-        catalog.name, catalog.default_queue, catalog.version, model.services, queues, nodes, replicas, health
+        catalog.name,
+        catalog.default_queue,
+        catalog.version,
+        model.services,
+        queues,
+        nodes,
+        replicas,
+        health,
+        model.state.format,
     )
 
 

@@ -17,7 +17,6 @@ from batchbus.model.job import (
 )
 from batchbus.model.setback import FAILED_STARTS, Retry, Setback
 from batchbus.scheduling.transaction import Transaction
-from batchbus.state.cluster import State
 from batchbus_negotiator.failed_starts import FailedStarts
 
 _MOST_ATTEMPTS = 5
@@ -114,11 +113,6 @@ class Completion:
         if job.retry and job.retry.failed_starts:
             detail = f"it has been tried {job.attempts} times, and {setback.in_words()}"
         return events.Ended(job.id, Outcome("not_started", NOT_STARTED_STATUS, detail, setback=setback), job.index)
-
-
-def awaiting_on(state: State, node: str) -> list[Job]:
-    """The jobs that have ended, and whose result that node may yet tell."""
-    return [job for job in state.awaiting.values() if job.run and node in job.run.awaited]
 
 
 def _may_run_again(job: Job) -> bool:

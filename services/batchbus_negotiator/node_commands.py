@@ -9,7 +9,7 @@ from batchbus.model.node import Node
 from batchbus.model.setback import Setback
 from batchbus.refusal import Code, Refused, quoted
 from batchbus.scheduling.transaction import Transaction
-from batchbus_negotiator.completion import Completion, awaiting_on
+from batchbus_negotiator.completion import Completion
 from batchbus_negotiator.contacts import Contacts
 
 
@@ -56,7 +56,7 @@ class NodeCommands:
         if node.jobs and node.changed <= self._state.elected and in_office < SILENCE_SECONDS:
             cause = f"node {node.name} has jobs and may yet answer, as the negotiator has only just started"
             raise Refused(Code.WRONG_STATE, cause, f"try again in {math.ceil(SILENCE_SECONDS - in_office)} s")
-        for job in [*node.jobs.values(), *awaiting_on(self._state, node.name)]:
+        for job in [*node.jobs.values(), *self._state.awaiting_on(node.name)]:
             used = self._contacts.last_known(job, node.name)
             self._completion.end_part(job, node.name, used, Setback("removed", node.name, user))
         self._transaction.make(events.NodeRemoved(node.name))

@@ -36,23 +36,23 @@ async def catch_up_whole(bus: Bus, decided: Stream[Decision], state: State) -> N
         raise LostData(state.loss)
 
 
-async def renew_bucket(bus: Bus, catalog: Catalog) -> None:
+async def renew_bucket(bus: Bus, catalog: Catalog, format: int) -> None:
     """It is a copy, so one that is damaged is written again."""
     if not await is_readable(bus):
         log.warning("the catalog's bucket is damaged; writing it again")
         await empty_bucket(bus)
-    await write_catalog(bus, catalog)
+    await write_catalog(bus, catalog, format)
 
 
-async def keep_note(bus: Bus, stored: Callable[[], tuple[Progress, Catalog]]) -> None:
+async def keep_note(bus: Bus, stored: Callable[[], tuple[Progress, Catalog, int]]) -> None:
     """Not with every batch, which would double the syncs. Nodes and history vouch for the last second."""
     noted = None
     while True:
-        progress, catalog = stored()
+        progress, catalog, format = stored()
         if progress != noted:
             try:
                 await write_progress(bus, progress)
                 noted = progress
             except (NoReply, JetStreamError):
-                await renew_bucket(bus, catalog)
+                await renew_bucket(bus, catalog, format)
         await asyncio.sleep(_NOTE_SECONDS)

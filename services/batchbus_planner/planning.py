@@ -1,13 +1,11 @@
-"""Plans a command: rounds its requests up to the site's allocation, or proposes a reservation's place."""
+"""Rounds a command's requests up to the site's allocation."""
 
 from msgspec.structs import replace
 
 from batchbus.faults import OnFault, fault_in_words
-from batchbus.messages.events import Alter, Command, Failed, Reserve, Submitted, check_storable_command
+from batchbus.messages.events import Alter, Command, Failed, Submitted, check_storable_command
 from batchbus.model.catalog import Catalog
 from batchbus.model.normalise import normalise_request
-from batchbus.reserving.proposing import with_proposal
-from batchbus.state.cluster import State
 
 
 def catalog_needed(command: Command) -> int:
@@ -15,13 +13,10 @@ def catalog_needed(command: Command) -> int:
     return command.catalog if isinstance(command, Submitted | Alter) else 0
 
 
-def plan_command(command: Command, catalog: Catalog, state: State, now: float, on_fault: OnFault) -> Command:
-    """It only reads the state, so a fault costs this command and leaves the planner as it was."""
+def plan_command(command: Command, catalog: Catalog, on_fault: OnFault) -> Command:
+    """A fault costs this command, and leaves the planner as it was."""
     try:
-        if isinstance(command, Reserve):
-            planned: Command = with_proposal(state, now, command)
-        else:
-            planned = normalise_command(command, catalog)
+        planned = normalise_command(command, catalog)
         if planned != command:
             check_storable_command(planned)
     except Exception as error:

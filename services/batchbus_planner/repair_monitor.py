@@ -3,21 +3,25 @@
 from batchbus.faults import OnFault
 from batchbus.messages.events import Repair, check_storable_decisions
 from batchbus.model.job import Origin
-from batchbus.reserving.repairing import needs_repair, repair
 from batchbus.state.cluster import State
+from batchbus_planner.search.repairing import needs_repair, repair
+
+_AGAIN_SECONDS = 2
 
 
 class RepairMonitor:
-    """Proposes a repair once for each version of the plan that needs one."""
+    """Proposes a repair for each version of the plan that needs one, and again if the negotiator drops it."""
 
     def __init__(self, state: State, on_fault: OnFault) -> None:
         self._on_fault = on_fault
         self._state = state
         self._settled = -1
+        self._proposed = -1, 0.0  # The version, and when.
 
     def check(self, now: float) -> Repair | None:
         state, version = self._state, self._state.calendar.version
-        if version == self._settled:
+        awaited = version == self._proposed[0] and 0 <= now - self._proposed[1] < _AGAIN_SECONDS
+        if version == self._settled or awaited:
             return None
         try:
             changes, unsettled = repair(state, now) if needs_repair(state, now) else ([], False)
@@ -25,6 +29,9 @@ class RepairMonitor:
         except Exception as error:
             self._on_fault("repair", "reservations are not repaired until the plan or a node changes", error)
             changes, unsettled = [], False
-        if changes or not unsettled:
+        if changes:
+            self._proposed = version, now
+            return Repair(Origin("", "", now), version, changes)
+        if not unsettled:
             self._settled = version
-        return Repair(Origin("", "", now), version, changes) if changes else None
+        return None

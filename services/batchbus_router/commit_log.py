@@ -40,7 +40,7 @@ class CommitLog:
         self.ledger = snapshot.ledger(self.state.last_id, time.monotonic())
         self.admitted: Stream[Command] = Stream(bus, subjects.ADMITTED, Command, self._on_admitted, at.admitted)
         self.decided: Stream[Decision] = Stream(bus, subjects.DECIDED, Decision, self._on_decided, at.decided)
-        self._bus = bus
+        self.bus = bus
         self._disk = disk
         self._queue: deque[Command] = deque()
         self._handover = Handover(bus, self.admitted)
@@ -94,10 +94,10 @@ class CommitLog:
             if receipt.verdict:
                 return receipt.verdict
             # If both are at work, it is only late, and the client should ask again.
-            if all(await asyncio.gather(*(is_active(self._bus, name, 0.5) for name in ("planner", "negotiator")))):
+            if all(await asyncio.gather(*(is_active(self.bus, name, 0.5) for name in ("planner", "negotiator")))):
                 raise Refused(Code.UNAVAILABLE, "the request is stored, not yet applied: the cluster is behind")
         cause = "the request is stored, not yet applied: the planner or the negotiator is down"
-        if self._bus.replicated and time.monotonic() - receipt.time < _FAILOVER_SECONDS:
+        if self.bus.replicated and time.monotonic() - receipt.time < _FAILOVER_SECONDS:
             raise Refused(Code.UNAVAILABLE, cause)
         raise Refused(Code.PENDING, cause, "it takes effect once they are back")
 
@@ -110,7 +110,7 @@ class CommitLog:
             while self._queue and (commands := self._next_batch()):
                 if all(map(self._may_hand_over, commands)) and await self._handover.give(commands, self._take_back):
                     continue
-                if not await self.admitted.append(Batch(self.clock.now(), commands)):
+                if not await self.admitted.append(Batch(self.clock.now(), commands), self.state.written_format):
                     self._queue.extendleft(reversed(commands))
                 else:
                     await self._let_gather(len(commands))

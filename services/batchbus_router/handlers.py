@@ -24,7 +24,7 @@ from batchbus.state.ownership import job_to_change
 from batchbus_router.admission import Admission
 from batchbus_router.alteration import admit_change
 from batchbus_router.commit_log import CommitLog
-from batchbus_router.reserving import admit_reservation, answer, dry_run
+from batchbus_router.reserving import admit_reservation, answer, ask_for_dry_run, dry_run_answer
 from batchbus_router.routing import Routing
 
 log = structlog.get_logger()
@@ -139,7 +139,7 @@ class Handlers:
         if not (receipt := None if message.dry_run else self._commit_log.ledger.find(origin)):
             command = admit_reservation(self._rules(), state, origin, message)
             if message.dry_run:
-                return dry_run(state, command)
+                return dry_run_answer(state, command, await ask_for_dry_run(self._commit_log.bus, command))
             receipt = await self._commit_log.store(command)
         verdict = await self._commit_log.verdict(origin, receipt)
         if verdict.refusals:

@@ -13,7 +13,7 @@ from batchbus.bus.connection import Bus
 from batchbus.bus.event_log import Stream
 from batchbus.messages import subjects
 from batchbus.messages.events import Command
-from batchbus.messages.formats import FORMAT
+from batchbus.messages.formats import OLDEST_WRITTEN
 
 _PATIENCE_SECONDS = 0.5
 _COMMANDS: msgspec.msgpack.Decoder[list[Command]] = msgspec.msgpack.Decoder(list[Command])
@@ -40,5 +40,5 @@ class Handover:
 
 
 def _subject(writer: bytes) -> str:
-    """With the format, so that during an upgrade no router writes a command that it only partly understands."""
-    return subjects.handover(f"{FORMAT}-{writer.hex()}")
+    """Routers of all releases since that format can share it, as each writes only the format that is in force."""
+    return subjects.handover(f"{OLDEST_WRITTEN}-{writer.hex()}")

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from batchbus import api, limits
 from batchbus.feasibility.pending_reasons import clock
+from batchbus.feasibility.reservation_plan import divisible
 from batchbus.model.job import Origin
 from batchbus.model.reservation import Definition, Stage
 from batchbus.refusal import Code, Refused, quoted
-from batchbus.reserving.plan import divisible
 from batchbus.units import format_duration, parse_duration
 from batchbus_router.job_options import plain, resource_texts
 from batchbus_router.routing import Routing

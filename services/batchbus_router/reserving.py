@@ -1,18 +1,23 @@
 """A request for a reservation as a command, and its outcome as a reply."""
 
+import msgspec
+
 from batchbus import api
+from batchbus.bus.connection import Bus, NoReply
 from batchbus.feasibility.pending_reasons import first_few
 from batchbus.ids import parse_reservation_id, reservation_id
-from batchbus.messages import events
+from batchbus.messages import dry_run, events
 from batchbus.model.job import Origin
 from batchbus.model.reservation import Denial, Reservation
-from batchbus.reserving.proposing import with_proposal
+from batchbus.refusal import Code, Refused, internal_fault
 from batchbus.state.cluster import State
 from batchbus.state.ownership import reservation_to_change
 from batchbus.state.reservation_views import booking_views
 from batchbus_router.job_options import plain
 from batchbus_router.reservation_request import define
 from batchbus_router.routing import Routing
+
+_DRY_RUN_SECONDS = 8
 
 
 def admit_reservation(routing: Routing, state: State, origin: Origin, request: api.Reserve) -> events.Reserve:
@@ -22,13 +27,19 @@ def admit_reservation(routing: Routing, state: State, origin: Origin, request: a
     return events.Reserve(origin, define(routing, origin, owner, request, state.usable_capacity()["ncpus"]), number)
 
 
-def dry_run(state: State, command: events.Reserve) -> api.Reserved:
-    planned = with_proposal(state, command.origin.time, command)
-    return answer(
-        state,
-        planned.reservation,
-        planned.denial or Reservation(0, planned.origin, planned.definition, planned.bookings),
-    )
+async def ask_for_dry_run(bus: Bus, command: events.Reserve) -> events.Proposal | events.Failed:
+    try:
+        reply = await bus.request(dry_run.SUBJECT, msgspec.msgpack.encode(command), _DRY_RUN_SECONDS)
+    except NoReply:
+        raise Refused(Code.UNAVAILABLE, "the planner, which works out a dry run, is down or behind") from None
+    return dry_run.REPLIES.decode(reply)
+
+
+def dry_run_answer(state: State, command: events.Reserve, proposal: events.Proposal | events.Failed) -> api.Reserved:
+    if isinstance(proposal, events.Failed):
+        raise internal_fault(proposal.why)
+    outcome = proposal.denial or Reservation(0, command.origin, proposal.definition, proposal.bookings)
+    return answer(state, command.reservation, outcome)
 
 
 def answer(state: State, number: int, outcome: Reservation | Denial | None) -> api.Reserved:

@@ -5,7 +5,7 @@ from random import Random
 from statistics import median
 
 from batchbus.messages import events
-from batchbus.reserving.proposing import with_proposal
+from batchbus_planner.search.proposing import proposal_for
 from tests.benchmarks.figures import Row
 from tests.pipeline import Pipeline
 
@@ -25,7 +25,7 @@ def rate(count, seed):
         commands.append(site.reservation_command(stage, user=user, arrival=arrival, deadline=arrival + seconds + DAY))
     started = time.perf_counter()
     for number, command in enumerate(commands, 1):
-        if (planned := with_proposal(site.state, site.now, command)).bookings:
+        if (planned := proposal_for(site.state, site.now, command)).bookings:
             site.state.apply(events.Booked(number, planned.origin, planned.definition, planned.bookings), site.now)
     return len(site.state.calendar.live) / (time.perf_counter() - started)
 

@@ -123,6 +123,8 @@ class Checker:
 
     def what_is_promised_is_there(self):
         state, now = self.state, self.site.now
+        if state.stranded_jobs():
+            return  # Repairs give nothing up for room that such a job holds.
         # Bookings and jobs from before a step back were each given room in a time that has come twice.
         now = max(now, self.put_back_at)
         promises = (item for item in state.calendar.live.values() if item.definition.maintenance is None)

@@ -6,7 +6,6 @@ from random import Random
 from batchbus import Refused
 from batchbus.messages import events
 from batchbus.model.job import Outcome
-from batchbus_negotiator.completion import awaiting_on
 from batchbus_negotiator.dispatch import attempt_of
 from tests.machine.checks import LICENCES, Checker, Limits
 from tests.pipeline import Pipeline
@@ -135,7 +134,7 @@ class Machine:
         if self.dead:
             self.dead.remove(name := self.choose(sorted(self.dead)))
             self.site.slow.discard(name)
-            late = [job for job in awaiting_on(self.site.state, name) if self.random.random() < 0.7]
+            late = [job for job in self.site.state.awaiting_on(name) if self.random.random() < 0.7]
             self.site.join(*self.site.nodes[name], results=[(attempt_of(job), Outcome("exit", 0)) for job in late])
 
     def remove_node(self):

@@ -17,7 +17,7 @@ from batchbus.state.cluster import State
 from batchbus.state.quota_usage import Account
 from batchbus_aggregator import read_model, views
 from batchbus_negotiator import commands, completion, dispatch, reconcile
-from batchbus_planner import planning, repair_monitor
+from batchbus_planner import planning, proposer, repair_monitor
 from tests.pipeline import Pipeline
 
 
@@ -180,7 +180,7 @@ def test_a_job_whose_orders_raise_does_not_keep_back_the_others(site, plant):
 
 
 def test_the_planner_refuses_a_reservation_and_holds_a_submit_that_raise(site, plant, monkeypatch):
-    plant(planning, "with_proposal")
+    plant(proposer, "proposal_for")
     with pytest.raises(Refused, match="planted"):
         site.reserve(("ncpus=1", 10))
     plant(planning, "normalise_request")

@@ -23,7 +23,7 @@ def test_a_fault_in_any_service_costs_one_command_or_job_and_is_logged_counted_a
     meddling = Meddling(
         tmp_path,
         router=[("batchbus_router.admission:Admission._spec", "args[1].name == 'router'")],
-        planner=[("batchbus_planner.planning:with_proposal", "True")],
+        planner=[("batchbus_planner.proposer:proposal_for", "True")],
         negotiator=[
             ("batchbus.feasibility.backfill:Outlook.fit", "args[1].spec.name == 'pass'"),
             ("batchbus_negotiator.commands:_control", "args[1].action == 'signal'"),

@@ -28,7 +28,7 @@ from batchbus.bus.snapshots import (
     starting_point,
 )
 from batchbus.messages.events import Command, Decision
-from batchbus.messages.formats import FORMAT, BrokenStore, LostData, check_head
+from batchbus.messages.formats import OLDEST_WRITTEN, BrokenStore, LostData, check_head
 from batchbus.messages.subjects import ADMITTED, DECIDED, HISTORY, PLANNED, SNAPSHOTS
 from batchbus.refusal import Code, Refused
 
@@ -114,7 +114,7 @@ async def _salvage_stream(bus: Bus, file: gzip.GzipFile, name: str, after: int) 
 
 def _begin(file: gzip.GzipFile, snapshot: Snapshot) -> Head:
     file.write(_MAGIC)
-    _put(file, head := Head(FORMAT, time.time(), snapshot.at))
+    _put(file, head := Head(max(snapshot.format, OLDEST_WRITTEN), time.time(), snapshot.at))
     return head
 
 

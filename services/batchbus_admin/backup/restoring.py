@@ -108,9 +108,8 @@ async def _found_anew(contents: _Contents, hold: bool) -> Result:
         decisions += [system_hold(job, SystemHold("restore")) for job in state.jobs.values()]
     undecided = sum(highest - first + 1 for first, highest in contents.undecided.items())
     result = Result(len(state.jobs) + undecided, next_job)
-    await first_of(
-        contents.decided.follow(), contents.decided.append(Batch(now, decisions, last.admitted, last.planned))
-    )
+    batch = Batch(now, decisions, last.admitted, last.planned)
+    await first_of(contents.decided.follow(), contents.decided.append(batch, state.written_format))
     return result
 
 

@@ -1,4 +1,4 @@
-"""The negotiator's core with nodes that run nothing, on a clock that the caller moves. The tests are built on it too."""
+"""The negotiator's core with nodes that run nothing, on a clock that the caller moves. The tests build on it too."""
 
 from collections.abc import Iterable, Sequence
 

@@ -9,7 +9,7 @@ import msgspec
 
 from batchbus.bus.connection import Bus, JetStreamError
 from batchbus.bus.jetstream import call, create_stream, persistently, stream_info
-from batchbus.messages.formats import FORMAT, check_format
+from batchbus.messages.formats import check_format
 from batchbus.messages.lineage import Mark
 from batchbus.messages.subjects import BUCKET, CATALOG_KEY, PROGRESS_KEY
 from batchbus.model.catalog import Catalog
@@ -36,7 +36,7 @@ async def create_bucket(bus: Bus) -> None:
     )
 
 
-async def write_catalog(bus: Bus, catalog: Catalog) -> None:
+async def write_catalog(bus: Bus, catalog: Catalog, format: int) -> None:
     """Never replaces a later version, as a deposed negotiator's write would."""
 
     async def write() -> None:
@@ -44,7 +44,7 @@ async def write_catalog(bus: Bus, catalog: Catalog) -> None:
         if stored is None or stored.version < catalog.version:
             fence = {"Nats-Expected-Last-Subject-Sequence": str(revision)}
             await bus.jetstream(
-                SUBJECT, msgspec.json.encode(_Value(FORMAT, msgspec.Raw(msgspec.json.encode(catalog)))), fence
+                SUBJECT, msgspec.json.encode(_Value(format, msgspec.Raw(msgspec.json.encode(catalog)))), fence
             )
 
     await persistently(write)

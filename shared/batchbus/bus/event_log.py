@@ -16,7 +16,7 @@ from msgspec import Struct
 from batchbus.bus.connection import Bus, JetStreamError, Message, NoReply
 from batchbus.bus.jetstream import NotDelivered, Shortfall, StreamInfo, consume, hole, persistently, stream_info
 from batchbus.messages import subjects
-from batchbus.messages.formats import FORMAT, LostData, check_head
+from batchbus.messages.formats import OLDEST_WRITTEN, LostData, check_head
 
 E = TypeVar("E")
 
@@ -53,7 +53,7 @@ class FellBehind(Exception):
 
 def as_message(batch: Batch[Any]) -> bytes:
     """Of a batch that is small enough for one."""
-    return msgspec.msgpack.encode(_Frame(FORMAT, bytes(_WRITER_BYTES), 0, 1, msgspec.msgpack.encode(batch)))
+    return msgspec.msgpack.encode(_Frame(OLDEST_WRITTEN, bytes(_WRITER_BYTES), 0, 1, msgspec.msgpack.encode(batch)))
 
 
 async def store_at(bus: Bus, name: str, sequence: int, data: bytes) -> bool:
@@ -127,7 +127,7 @@ class Stream(Generic[E]):
                 self._looks = needed
         await self.reach(self._last)
 
-    async def append(self, batch: Batch[E]) -> bool:
+    async def append(self, batch: Batch[E], format: int = OLDEST_WRITTEN) -> bool:
         """Stores the batch right after `position`. False means that another writer got there first."""
         data, name = msgspec.msgpack.encode(batch), self.writer + secrets.token_bytes(8)
         # Many small submits repeat one environment, which every reader would have to receive and decrypt.
@@ -139,7 +139,7 @@ class Stream(Generic[E]):
         try:
             for sequence, start in enumerate(starts, self.position + 1):
                 await self._store(
-                    _Frame(FORMAT, name, start // size, len(starts), data[start : start + size], compressed), sequence
+                    _Frame(format, name, start // size, len(starts), data[start : start + size], compressed), sequence
                 )
                 if self._written != sequence:
                     return False

@@ -12,7 +12,7 @@ from msgspec import Struct
 from batchbus.bus.connection import Bus, Message
 from batchbus.bus.jetstream import call, exists, hole, persistently, read_stored, stream_info
 from batchbus.messages import subjects
-from batchbus.messages.formats import FORMAT, BrokenStore, LostData, check_head
+from batchbus.messages.formats import OLDEST_WRITTEN, BrokenStore, LostData, check_head
 from batchbus.messages.subjects import ADMITTED, DECIDED, PLANNED, RESTORING, SNAPSHOTS
 from batchbus.state.cluster import State
 from batchbus.state.idempotency import Ledger
@@ -37,7 +37,7 @@ class Positions(Struct, frozen=True, order=True, array_like=True):
 class Snapshot(Struct, array_like=True):
     """Each service decodes only the parts that it needs. The empty one is the start of time."""
 
-    format: int = FORMAT
+    format: int = OLDEST_WRITTEN
     at: Positions = Positions()
     state_image: bytes = b""
     receipts: bytes = b""

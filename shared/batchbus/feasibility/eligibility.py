@@ -148,7 +148,7 @@ def unplaceable(state: State, job: Job) -> bool:
 
 
 def fits_one_day(state: State, job: Job, avoid: tuple[str, ...], in_service: bool) -> bool:
-    """Whether the job could start on an idle cluster without those nodes, and with `in_service` without any that is away."""
+    """Whether the job fits the idle cluster less those nodes, and with `in_service` less any that is away."""
     assert job.run
     if in_service:
         avoid += tuple(node.name for node in state.nodes.values() if node.silent or not node.in_service)

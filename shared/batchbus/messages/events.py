@@ -77,11 +77,19 @@ class ApplySite(Event):
 
 
 class Reserve(Event):
-    """A new reservation, or with a number an update. The planner fills in its proposal or its denial."""
+    """A new reservation, or with a number an update."""
 
     origin: Origin
     definition: Definition
     reservation: int = 0
+
+
+class Proposal(Event):
+    """The planner's answer to the ProposalWanted with that origin and `tries`: bookings, or a denial."""
+
+    origin: Origin
+    tries: int
+    definition: Definition  # Normalised.
     bookings: list[Booking] = []
     denial: Denial | None = None
 
@@ -120,7 +128,7 @@ class Failed(Event):
         return cls(command.origin, why, command if isinstance(command, Submitted) else None)
 
 
-Command = Submitted | Alter | Control | MarkNodes | ApplySite | Reserve | Unreserve | Repair | Failed
+Command = Submitted | Alter | Control | MarkNodes | ApplySite | Reserve | Proposal | Unreserve | Repair | Failed
 
 
 class Restored(Struct, frozen=True):
@@ -163,6 +171,14 @@ class Verdict(Event):
     refusals: list[Problem] = []
     reservation: int = 0  # As in PBS, one that is denied has a number too.
     denial: Denial | None = None
+
+
+class ProposalWanted(Event):
+    """The planner is to search for the request's place. `tries` is how many of its proposals were turned back."""
+
+    request: Reserve
+    reservation: int
+    tries: int = 0
 
 
 class Booked(Event):
@@ -328,6 +344,7 @@ Decision = (
     | FormatRaised
     | LossFound
     | Verdict
+    | ProposalWanted
     | Booked
     | Rebooked
     | Unbooked

@@ -45,7 +45,7 @@ class Launch(Struct, frozen=True, array_like=True, gc=False):
     slots: list[Slot]  # Of the whole attempt.
     terms: RunLimits
     rerun: bool = False
-    # A journal that is gone may have had it, on this boot. It is never started: what is left of it is found and watched.
+    # A journal that is gone may have had it, on this boot. It is never started: what is left of it is watched.
     adopt: bool = False
 
 
@@ -75,7 +75,7 @@ class Orders(Struct, frozen=True):
     term: str = ""  # The negotiator's.
     node: str = ""
     cpus: int = 0  # That the node has.
-    # Even in orders that it ignores, a keeper answers this at once with a heartbeat, which is then known not to be late.
+    # Even in orders that it ignores, a keeper answers this at once with a heartbeat, which then cannot be late.
     challenge: str = ""
     deliveries: list[Delivery] = []
 

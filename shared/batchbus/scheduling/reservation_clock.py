@@ -8,11 +8,11 @@ from collections.abc import Container
 from msgspec.structs import replace
 
 from batchbus.feasibility.backfill import clear_until, take_from
+from batchbus.feasibility.reservation_plan import maintenance_bookings
 from batchbus.messages import events
 from batchbus.model.job import NO_LIMIT, Job, Outcome, Stop
 from batchbus.model.request import Request
 from batchbus.model.reservation import POOL, Reservation
-from batchbus.reserving.proposing import maintenance_bookings
 from batchbus.scheduling.blame import Blame
 from batchbus.scheduling.transaction import Transaction
 

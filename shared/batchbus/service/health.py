@@ -18,6 +18,7 @@ from batchbus.bus.event_log import Stream
 from batchbus.clock import Clock
 from batchbus.faults import Faults, Part, Tally
 from batchbus.messages import subjects
+from batchbus.messages.formats import FORMAT
 from batchbus.model.job import Count, Remark, Seconds
 from batchbus.refusal import Code, Refused, quoted
 
@@ -48,6 +49,7 @@ class Pulse(Struct):
     trouble: Remark = ""
     faults: dict[Part, Tally] = {}
     disk: Room | None = None
+    format: Count = 1  # The newest that it can read.
 
 
 class _Input(Struct):
@@ -173,7 +175,7 @@ class Vitals:
             oldest = min(oldest, item.unanswered_since or now)
         place = self._replica, os.uname().nodename, os.getpid()
         pulse = Pulse(*place, self.role, lag, now - oldest, self._commits, self._commit_seconds)
-        pulse.clock, pulse.trouble = time.time(), self.trouble
+        pulse.clock, pulse.trouble, pulse.format = time.time(), self.trouble, FORMAT
         pulse.faults, pulse.disk = self.faults.tallies(), self.disk()
         subject = subjects.pulse(credential.kind, subjects.token(credential.user))
         await self._bus.publish(subject, msgspec.msgpack.encode(pulse))

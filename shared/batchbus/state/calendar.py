@@ -17,6 +17,8 @@ class Calendar:
         self.live: dict[int, Reservation] = {}
         self.ended: dict[int, Reservation] = {}
         self.tracks: dict[Track, Timeline] = {}
+        # The requests that wait for the planner, by user and key, the oldest first.
+        self.wanted: dict[tuple[str, str], events.ProposalWanted] = {}
         self.last_id = 0
         self.version = 0  # Changes with all that a repair is worked out from, except running jobs.
 
@@ -24,6 +26,7 @@ class Calendar:
         twin = Calendar()
         twin.live, twin.tracks = dict(self.live), {track: steps.copy() for track, steps in self.tracks.items()}
         twin.ended, twin.last_id, twin.version = dict(self.ended), self.last_id, self.version
+        twin.wanted = dict(self.wanted)
         return twin
 
     def covers(self, number: int, node: str, time: float) -> bool:

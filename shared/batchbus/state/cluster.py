@@ -13,6 +13,7 @@ from batchbus.clock import TOLERANCE_SECONDS
 from batchbus.faults import OnFault
 from batchbus.limits import LARGEST_NUMBER
 from batchbus.messages import events
+from batchbus.messages.formats import OLDEST_WRITTEN
 from batchbus.messages.lineage import Lineage
 from batchbus.model.catalog import Catalog
 from batchbus.model.job import Blob, Job, JobKey, Members, Outcome, Run, TopJob
@@ -43,7 +44,7 @@ class State:
         self.calendar = Calendar()
         self.reserved_jobs: dict[int, dict[Job, None]] = {}  # Those that run in each reservation.
         self.store = ""
-        self.format = 1  # That all is written in.
+        self.format = 1  # The one in force.
         self.restored: events.Restored | None = None
         self.lineage = Lineage()
         self.loss = ""  # The evidence, once the store is known to have lost data.
@@ -66,6 +67,11 @@ class State:
     @property
     def last_id(self) -> int:
         return len(self.dependencies.fates) - 1
+
+    @property
+    def written_format(self) -> int:
+        """What every writer is to write now."""
+        return max(self.format, OLDEST_WRITTEN)
 
     def has_had(self, number: int) -> bool:
         """Whether a job was ever given that number."""
@@ -136,6 +142,10 @@ class State:
     def stranded_jobs(self) -> list[Job]:
         """Those with a part on a silent node."""
         return list({job: None for name in sorted(self.silent_nodes) for job in self.nodes[name].jobs.values()})
+
+    def awaiting_on(self, node: str) -> list[Job]:
+        """The jobs that have ended, and whose result that node may yet tell."""
+        return [job for job in self.awaiting.values() if job.run and node in job.run.awaited]
 
     def end_of(self, run: Run) -> float:
         """When its room can be counted on: never while it has a part on a silent node, and at once after its script."""
@@ -225,6 +235,11 @@ class State:
 
     def _verdict(self, event: events.Verdict) -> None:
         self.calendar.last_id = max(self.calendar.last_id, event.reservation)
+        self.calendar.wanted.pop(event.origin.request, None)
+
+    def _proposal_wanted(self, event: events.ProposalWanted) -> None:
+        self.calendar.last_id = max(self.calendar.last_id, event.reservation)
+        self.calendar.wanted[event.request.origin.request] = event
 
     def _calendar_changed(self, event: events.Booked | events.Rebooked | events.Unbooked) -> None:
         for track in self.calendar.apply(event, self.time, self.catalog.reservations.window):
@@ -317,6 +332,7 @@ _FOLDS: dict[type, Callable[[State, Any], None]] = {
     events.FormatRaised: State._format_raised,
     events.LossFound: State._loss_found,
     events.Verdict: State._verdict,
+    events.ProposalWanted: State._proposal_wanted,
     events.Booked: State._calendar_changed,
     events.Rebooked: State._calendar_changed,
     events.Unbooked: State._calendar_changed,

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from batchbus.ids import WHOLE
 from batchbus.limits import LARGEST_NUMBER
-from batchbus.messages.events import CatalogChanged, FormatRaised, NodeUp, Restored
+from batchbus.messages.events import CatalogChanged, FormatRaised, NodeUp, ProposalWanted, Restored
 from batchbus.messages.lineage import Lineage
 from batchbus.model.catalog import Catalog
 from batchbus.model.job import TopJob
@@ -49,6 +49,7 @@ class StateImage(Struct):
     loss: str = ""
     format: int = 1
     awaiting: JobTable | None = None  # Without the arrays that are still live.
+    wanted: list[ProposalWanted] = []
 
     @classmethod
     def of(cls, state: State) -> "StateImage":
@@ -78,6 +79,7 @@ class StateImage(Struct):
             state.loss,
             state.format,
             JobTable.of(job for job in state.awaiting.values() if job.outcome),
+            list(calendar.wanted.values()),
         )
 
     def state(self) -> State:
@@ -126,6 +128,7 @@ class StateImage(Struct):
         for track, times, loads in self.tracks:
             steps = calendar.tracks[track] = Timeline()
             steps.times, steps.loads = times, {name: list(map(int, column)) for name, column in loads.items()}
+        calendar.wanted = {item.request.origin.request: item for item in self.wanted}
         calendar.last_id, calendar.version = self.last_reservation, self.plan_version
 
 

@@ -234,6 +234,44 @@ def test_two_proposals_for_the_same_room_do_not_both_get_it():
     assert [nodes_of(site, name) for name in ("R1", "R2")] == ["a", "b"] and len(site.state.calendar.live) == 2
 
 
+def test_a_stale_proposal_is_turned_back_and_a_second_answer_is_ignored():
+    site = Pipeline(nodes=THREE[:2])
+    site.proposes = False
+    site.round([site.reservation_command(("ncpus=4", 50), arrival=100)])
+    stale = site.proposer.answer(site.proposer.due(), site.now)
+    job = site.qsub("-l", "ncpus=4,walltime=1000")
+    assert site.where(job) == list(stale.bookings[0].amounts)
+    site.round([stale, stale])
+    site.fail_over()
+    site.roll_call()
+    assert (site.state.calendar.live, site.proposer.due().tries) == ({}, 1)
+    fresh = site.proposer.answer(site.proposer.due(), site.now)
+    site.round([fresh, fresh])
+    assert ([nodes_of(site, "R1")], list(site.state.calendar.live)) == (list({"a", "b"} - set(site.where(job))), [1])
+
+
+def test_a_request_whose_every_proposal_is_stale_is_denied_in_the_end():
+    site = Pipeline(nodes=THREE[:1])
+    site.proposes = False
+    site.round([site.reservation_command(("ncpus=4", 50))])
+    site.now += 100
+    while wanted := site.proposer.due():
+        site.round([site.proposer.answer(wanted, site.now - 50)])
+    assert "each of the 20 times" in site.made[-1].denial.cause
+
+
+def test_a_repair_that_is_stale_is_dropped_and_proposed_again():
+    site = Pipeline("[reservations]\ngrace = 0", THREE)
+    site.reserve(("ncpus=4", 50), arrival=100)
+    site.round([events.MarkNodes(site.origin("root"), ["a"], True)])
+    stale = site._repair_monitor.check(site.now)
+    site.qsub("-l", f"select=1:ncpus=4:host={next(iter(stale.changes[0].bookings[0].amounts))},walltime=1000")
+    site.round([stale])
+    assert nodes_of(site, "R1") == "a"
+    site.advance(2)
+    assert nodes_of(site, "R1") == "c"
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_against_brute_force_nothing_is_overcommitted_and_a_gang_gets_the_nearest_slot_that_exists(seed):
     random, horizon = Random(seed), 30

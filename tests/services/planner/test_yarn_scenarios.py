@@ -127,7 +127,9 @@ class Scenario:
         definition = Definition("", "workq", [(start, end)], [], [Stage(gang, 1, end - start)])
         number = self.numbers[step["id"]] = self.site.state.calendar.last_id + 1
         booking = Booking(start, end, {"n1": amounts(step["amount"])}, [Slot("n1", 0, 1)])
-        self.site.negotiator._transaction.make(events.Booked(number, self.site.origin("blocker"), definition, [booking]))
+        self.site.negotiator._transaction.make(
+            events.Booked(number, self.site.origin("blocker"), definition, [booking])
+        )
         self.site.round()
         return {"accepted": True}
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-AlertKind = Literal["service", "replica", "nats", "stream", "disk", "node", "clock", "fault", "loss"]
+AlertKind = Literal["service", "replica", "nats", "stream", "disk", "node", "clock", "fault", "loss", "upgrade"]
 
 
 class QueueView(Struct):
@@ -27,6 +27,7 @@ class ReplicaView(Struct):
     lag_seconds: float
     trouble: str = ""  # Why it is not healthy.
     faults: dict[str, int] = {}  # How many it has contained, by the part of its work.
+    format: int = 1  # The newest that it can read.
 
 
 class ServerView(Struct):
@@ -78,6 +79,7 @@ class Status(Struct):
     nodes: dict[str, int]
     replicas: list[ReplicaView]
     health: Health = field(default_factory=Health)
+    format: int = 1  # Of what is stored.
 
 
 class WebPage(Struct):

@@ -1,28 +1,20 @@
-"""A scratch copy of the calendar, on which bookings can be tried."""
+"""A scratch copy of the calendar on which bookings are tried, and the checks of what the planner proposes."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 from fractions import Fraction
 
-from msgspec.structs import replace
-
 from batchbus.feasibility.backfill import pool_size, pool_timeline
-from batchbus.model.node import Node
+from batchbus.messages.events import Rebooked
+from batchbus.model.job import Origin
 from batchbus.model.normalise import share_of
-from batchbus.model.request import Request, Slot
-from batchbus.model.reservation import POOL, Booking, Reservation, Track, plan_track, user_track
+from batchbus.model.request import Request
+from batchbus.model.reservation import POOL, Booking, Definition, Denial, Reservation, Track, plan_track, user_track
 from batchbus.model.timeline import Timeline
-from batchbus.placement.first_fit import place
-from batchbus.placement.slot_search import Limit, Window, find, room_over
 from batchbus.state.cluster import State
 
-
-def times(gang: Request, count: int) -> Request:
-    if count == 1:
-        return gang
-    chunks = [replace(chunk, count=chunk.count * count) for chunk in gang.chunks]
-    return replace(gang, chunks=chunks, pooled={name: amount * count for name, amount in gang.pooled.items()})
+_TRANSIT_SECONDS = 5
 
 
 def divisible(gang: Request) -> bool:
@@ -37,9 +29,7 @@ class Plan:
         self.state = state
         self.now = math.floor(now)
         self.rules = state.catalog.reservations
-        self.nodes: Collection[Node] = state.usable_nodes()
         self.with_user_caps = True
-        self.familiar: Mapping[Track, Mapping[str, int]] = {}  # Room that is taken first, if it will do.
         self._changed: dict[Track, Timeline] = {}
 
     def steps(self, track: Track) -> Timeline:
@@ -48,9 +38,6 @@ class Plan:
         if isinstance(track, str):
             return self.state.timeline(self.state.nodes[track])
         return pool_timeline(self.state) if track == POOL else self.state.calendar.tracks.get(track) or Timeline()
-
-    def timeline(self, node: Node) -> Timeline:
-        return self._changed.get(node.name) or self.state.timeline(node)
 
     def book(self, reservation: Reservation, bookings: Iterable[Booking], sign: int = 1) -> None:
         for booking in bookings:
@@ -76,61 +63,6 @@ class Plan:
         queue = reservation.definition.queue
         capped = self.with_user_caps and self.rules.instant < 100
         return [plan_track(queue), *[user_track(queue, reservation.origin.user)] * capped]
-
-    def search(self, reservation: Reservation, request: Request, window: Window) -> tuple[float, list[Slot]] | None:
-        needs = {
-            name: amount for name, amount in request.usage.items() if name != "jobs" and name not in request.pooled
-        }
-        limits = [Limit(self.steps(track), self.capacity(track), needs) for track in self.totals(reservation)]
-        limits += [Limit(self.steps(POOL), self.capacity(POOL), request.pooled)] if request.pooled else []
-        found = find(request, self.nodes, self.timeline, limits, window)
-        if found is None or not self.familiar:
-            return found
-        start, end = found[0], found[0] + window.duration
-
-        def familiar_room(node: Node) -> dict[str, int] | None:
-            room = room_over(request, node, self.timeline(node), start, end)
-            return (
-                {name: min(room.get(name, 0), held) for name, held in self.familiar[node.name].items()}
-                if room
-                else None
-            )
-
-        return start, place(
-            request, [node for node in self.nodes if node.name in self.familiar], familiar_room
-        ) or found[1]
-
-    def wave(self, reservation: Reservation, stage: int, most: int, window: Window, occurrence: int) -> Booking | None:
-        """As many of the stage's gangs as fit, up to `most`, at the nearest time at which one does."""
-        gang = reservation.definition.stages[stage].gang
-        if (found := self.search(reservation, gang, window)) is None:
-            return None
-        start, count = int(found[0]), 1
-        if most > 1 and divisible(gang):
-            there = Window(start, start, window.duration)
-            count += bisect_left(
-                range(2, most + 1), True, key=lambda n: not self.search(reservation, times(gang, n), there)
-            )
-            found = self.search(reservation, times(gang, count), there) or found
-        end, pooled = start + int(window.duration), times(gang, count).pooled
-        return Booking(
-            start, end, self.amounts(reservation, gang, found[1]), found[1], occurrence, stage, count, pooled
-        )
-
-    def amounts(self, reservation: Reservation, gang: Request, slots: list[Slot]) -> dict[str, dict[str, int]]:
-        taken = self.state.taken(gang, slots)
-        if not gang.place.exclusive:
-            return taken
-        # Normalised down, as the plan's capacity is, or a plan could never hold all of its nodes.
-        minimum = self.state.catalog.allocation_for(reservation.definition.queue).minimum
-        needed = gang.amounts(slots)
-        return {
-            node: {
-                name: max(amount, needed[node].get(name, 0))
-                for name, amount in share_of(whole, Fraction(1), minimum).items()
-            }
-            for node, whole in taken.items()
-        }
 
     def excess(self, reservation: Reservation, bookings: Iterable[Booking]) -> tuple[Track, str] | None:
         """A timeline and a resource on which these bookings, already on the plan, have more than there is."""
@@ -163,6 +95,38 @@ class Plan:
             if _fullest_window([(start, end, column[at]) for start, end, at in pieces], width) > allowed:
                 return name
         return None
+
+
+def planning_time(origin: Origin, now: float) -> float:
+    """A start that was not past when it was asked for still counts, unless the request was long on its way."""
+    return min(max(origin.time, now - _TRANSIT_SECONDS), now)
+
+
+def still_fits(state: State, now: float, reservation: Reservation) -> bool:
+    """The negotiator's check of a proposal, which was made on a state that may since have changed."""
+    plan, bookings = Plan(state, now), reservation.bookings
+    if old := state.calendar.live.get(reservation.id):
+        plan.book(old, old.bookings, -1)
+    plan.book(reservation, bookings)
+    return not plan.excess(reservation, bookings) and not plan.above_average(reservation, bookings)
+
+
+def all_fit(state: State, now: float, changes: list[Rebooked]) -> bool:
+    plan = Plan(state, now)
+    plan.with_user_caps = False
+    for change in changes:
+        plan.book(old := state.calendar.live[change.reservation], old.bookings, -1)
+        plan.book(old, change.bookings)
+    return not any(plan.excess(state.calendar.live[change.reservation], change.bookings) for change in changes)
+
+
+def maintenance_bookings(state: State, definition: Definition) -> list[Booking] | Denial:
+    """It is never denied room: other reservations give way, and jobs that already run go on."""
+    names = definition.maintenance or list(state.nodes)
+    if not names or not set(names) <= state.nodes.keys():
+        return Denial(f"there is no node {min(set(names) - state.nodes.keys(), default='in the cluster')}")
+    amounts = {name: state.whole(state.nodes[name]) for name in names}
+    return [Booking(start, end, amounts, occurrence=number) for number, (start, end) in enumerate(definition.windows)]
 
 
 def percent(value: float) -> Fraction:

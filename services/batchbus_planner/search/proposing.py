@@ -5,19 +5,19 @@ import math
 from msgspec.structs import replace
 
 from batchbus.feasibility.pending_reasons import clock, shortage_in_words
-from batchbus.messages.events import Reserve
-from batchbus.model.job import NO_LIMIT, Origin
+from batchbus.feasibility.reservation_plan import maintenance_bookings, planning_time
+from batchbus.messages.events import Proposal, Reserve
+from batchbus.model.job import NO_LIMIT
 from batchbus.model.normalise import normalise_request
 from batchbus.model.reservation import POOL, Booking, Definition, Denial, Preference, Reservation, Stage, Track
 from batchbus.model.resources import format_value
 from batchbus.placement.first_fit import place, shortage, whole_room
-from batchbus.reserving.arranging import Arranger
-from batchbus.reserving.plan import Plan
 from batchbus.state.cluster import State
 from batchbus.units import format_duration
+from batchbus_planner.search.arranging import Arranger
+from batchbus_planner.search.slots import SearchPlan
 
 _AVERAGE_TRIES = 100
-_TRANSIT_SECONDS = 5
 
 
 def _normalised(definition: Definition, state: State) -> Definition:
@@ -29,21 +29,18 @@ def _normalised(definition: Definition, state: State) -> Definition:
     return replace(definition, stages=stages)
 
 
-def planning_time(origin: Origin, now: float) -> float:
-    """A start that was not past when it was asked for still counts, unless the request was long on its way."""
-    return min(max(origin.time, now - _TRANSIT_SECONDS), now)
-
-
-def with_proposal(state: State, now: float, command: Reserve) -> Reserve:
+def proposal_for(state: State, now: float, command: Reserve, tries: int = 0) -> Proposal:
     definition, old = _normalised(command.definition, state), state.calendar.live.get(command.reservation)
     wanted = Reservation(command.reservation, old.origin if old else command.origin, definition, [])
-    outcome = propose(state, planning_time(command.origin, now), wanted)
-    return replace(command, definition=definition, **{"denial" if isinstance(outcome, Denial) else "bookings": outcome})
+    outcome = _propose(state, planning_time(command.origin, now), wanted)
+    if isinstance(outcome, Denial):
+        return Proposal(command.origin, tries, definition, denial=outcome)
+    return Proposal(command.origin, tries, definition, outcome)
 
 
-def _plan_without(state: State, now: float, reservation: Reservation) -> Plan:
+def _plan_without(state: State, now: float, reservation: Reservation) -> SearchPlan:
     """An update may reuse the room of what it replaces, and goes to the same nodes if it can."""
-    plan = Plan(state, now)
+    plan = SearchPlan(state, now)
     if old := state.calendar.live.get(reservation.id):
         plan.book(old, old.bookings, -1)
         own = {name for booking in old.bookings for name in booking.amounts}
@@ -52,16 +49,7 @@ def _plan_without(state: State, now: float, reservation: Reservation) -> Plan:
     return plan
 
 
-def still_fits(state: State, now: float, reservation: Reservation) -> bool:
-    """The negotiator's check of a proposal, which was made on a state that may since have changed."""
-    plan = _plan_without(state, now, reservation)
-    plan.book(reservation, reservation.bookings)
-    return not plan.excess(reservation, reservation.bookings) and not plan.above_average(
-        reservation, reservation.bookings
-    )
-
-
-def propose(state: State, now: float, reservation: Reservation) -> list[Booking] | Denial:
+def _propose(state: State, now: float, reservation: Reservation) -> list[Booking] | Denial:
     """`reservation` has a normalised definition, and its bookings are not looked at."""
     definition = reservation.definition
     if definition.maintenance is not None:
@@ -79,7 +67,7 @@ def propose(state: State, now: float, reservation: Reservation) -> list[Booking]
 
 
 def _acceptable(
-    plan: Plan, reservation: Reservation, number: int, prefer: Preference, arrival: float, deadline: float
+    plan: SearchPlan, reservation: Reservation, number: int, prefer: Preference, arrival: float, deadline: float
 ) -> tuple[list[Booking] | None, str]:
     """Where an arrangement meets an objection, the window is narrowed past it. Gives the objection if none will do."""
     cause, stride = "", math.ceil(2 * plan.rules.window / _AVERAGE_TRIES)
@@ -95,16 +83,7 @@ def _acceptable(
     return None, cause
 
 
-def maintenance_bookings(state: State, definition: Definition) -> list[Booking] | Denial:
-    """It is never denied room: other reservations give way, and jobs that already run go on."""
-    names = definition.maintenance or list(state.nodes)
-    if not names or not set(names) <= state.nodes.keys():
-        return Denial(f"there is no node {min(set(names) - state.nodes.keys(), default='in the cluster')}")
-    amounts = {name: state.whole(state.nodes[name]) for name in names}
-    return [Booking(start, end, amounts, occurrence=number) for number, (start, end) in enumerate(definition.windows)]
-
-
-def _objection(plan: Plan, reservation: Reservation, bookings: list[Booking]) -> str:
+def _objection(plan: SearchPlan, reservation: Reservation, bookings: list[Booking]) -> str:
     """What the search does not see: the average, and the whole of nodes that are taken exclusively."""
     rules, user = plan.rules, reservation.origin.user
     if rules.average >= 100 and not any(stage.gang.place.exclusive for stage in reservation.definition.stages):
@@ -118,13 +97,13 @@ def _objection(plan: Plan, reservation: Reservation, bookings: list[Booking]) ->
     return f"its whole nodes come to more {excess[1]} than {_whose(plan, excess[0])} has free" if excess else ""
 
 
-def _whose(plan: Plan, track: Track) -> str:
+def _whose(plan: SearchPlan, track: Track) -> str:
     if track == POOL:
         return "the site"
     return f"the plan of queue {track[1]}" if track[0] == "plan" else f"one user's {plan.rules.instant:g}% of the plan"
 
 
-def _impossible(plan: Plan, reservation: Reservation, stage: Stage) -> str:
+def _impossible(plan: SearchPlan, reservation: Reservation, stage: Stage) -> str:
     gang, catalog = stage.gang, plan.state.catalog
     if not plan.nodes:
         return "no node is up"
@@ -139,7 +118,7 @@ def _impossible(plan: Plan, reservation: Reservation, stage: Stage) -> str:
     return ""
 
 
-def _denial(plan: Plan, reservation: Reservation, number: int, cause: str) -> Denial:
+def _denial(plan: SearchPlan, reservation: Reservation, number: int, cause: str) -> Denial:
     definition = reservation.definition
     faults = [_impossible(plan, reservation, stage) for stage in definition.stages]
     if all(faults) if definition.order == "any" else any(faults):

@@ -8,14 +8,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from batchbus.feasibility.pending_reasons import clock, first_few
+from batchbus.feasibility.reservation_plan import divisible
 from batchbus.messages.events import Rebooked
 from batchbus.model.request import Slot
 from batchbus.model.reservation import POOL, Booking, Reservation, Track
 from batchbus.placement.first_fit import fits
 from batchbus.placement.slot_search import Window, room_over
-from batchbus.reserving.arranging import Arranger
-from batchbus.reserving.plan import Plan, divisible, times
 from batchbus.state.cluster import State
+from batchbus_planner.search.arranging import Arranger
+from batchbus_planner.search.slots import SearchPlan, times
 
 Key = tuple[int, int]  # A reservation, and one of its occurrences. A lower one is senior.
 
@@ -38,7 +39,7 @@ class _Unit(Struct):
 
 def needs_repair(state: State, now: float) -> bool:
     """Whether more of anything is promised than there is, at any time to come."""
-    plan = Plan(state, now)
+    plan = SearchPlan(state, now)
     tracks = (track for track in state.calendar.tracks if isinstance(track, str) or track[0] != "user")
     return any(min(plan.steps(t).room(plan.capacity(t), now, math.inf).values(), default=0) < 0 for t in tracks)
 
@@ -53,22 +54,18 @@ def repair(state: State, now: float) -> tuple[list[Rebooked], bool]:
         return [], True
     booked = (state.nodes[track] for track in state.calendar.tracks if isinstance(track, str))
     patient = any(not node.up and now < node.changed + rules.grace for node in booked)
+    # What a job on a silent node holds elsewhere is soon freed, so nothing is given up for it.
+    for job in state.stranded_jobs():
+        assert job.run
+        held = (name for name in job.run.live_nodes if name in state.calendar.tracks and state.nodes[name].usable)
+        patient = patient or any(held) or bool(job.request.pooled and job.run.walltime)
     return _Mending(state, now, patient).changes(), patient or rules.ahead is not None
-
-
-def all_fit(state: State, now: float, changes: list[Rebooked]) -> bool:
-    plan = Plan(state, now)
-    plan.with_user_caps = False
-    for change in changes:
-        plan.book(old := state.calendar.live[change.reservation], old.bookings, -1)
-        plan.book(old, change.bookings)
-    return not any(plan.excess(state.calendar.live[change.reservation], change.bookings) for change in changes)
 
 
 class _Mending:
     def __init__(self, state: State, now: float, patient: bool) -> None:
         self._patient = patient
-        self._plan = plan = Plan(state, now)
+        self._plan = plan = SearchPlan(state, now)
         plan.with_user_caps = False
         self.units: dict[Key, _Unit] = {}
         for reservation in state.calendar.live.values():

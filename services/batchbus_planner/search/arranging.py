@@ -7,7 +7,7 @@ from collections.abc import Callable
 from batchbus import limits
 from batchbus.model.reservation import Booking, Preference, Reservation, plan_track
 from batchbus.placement.slot_search import Window
-from batchbus.reserving.plan import Plan
+from batchbus_planner.search.slots import SearchPlan
 
 _MOST_SLOTS = 200
 _MOST_SLIDES = 200
@@ -16,7 +16,7 @@ _MOST_SLIDES = 200
 class Arranger:
     """What it gives is not left on the plan."""
 
-    def __init__(self, plan: Plan, reservation: Reservation, occurrence: int, prefer: Preference) -> None:
+    def __init__(self, plan: SearchPlan, reservation: Reservation, occurrence: int, prefer: Preference) -> None:
         self._plan = plan
         self._reservation = reservation
         self._occurrence = occurrence
