@@ -6,7 +6,7 @@ from batchbus.state.cluster import State
 
 SERVICES = ("router", "planner", "negotiator", "aggregator")
 # One that stops or falls silent may only be restarting, and may come back as it was.
-_REMEMBER_SECONDS = 4 * SILENCE_SECONDS
+_REMEMBER_SECONDS = 2 * SILENCE_SECONDS
 
 
 class FormatWatch:

@@ -19,6 +19,9 @@ services:
   web: *alone
   gate: *alone
   aggregator: { <<: *read-only, environment: { BATCHBUS_SNAPSHOT_EVENTS: "200" } }
-  agent: &with-programs { <<: *alone, volumes: ["../tests/deploy/inside:/test:ro"] }
-  login: *with-programs
+  login: &with-programs { <<: *alone, volumes: ["../tests/deploy/inside:/test:ro"] }
+  agent:
+    <<: *with-programs
+    # Small disks for jobs' TMPDIR and scripts, which a test can fill.
+    tmpfs: ["/var/tmp:exec,size=8m,nr_inodes=500,mode=1777", "/var/spool/batchbus:exec,size=8m,nr_inodes=500,mode=711"]
   admin: { <<: [*with-programs, *read-only] }

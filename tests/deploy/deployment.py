@@ -16,6 +16,7 @@ USERS = ("alice", "bob", "carol")
 NODE_CPUS = 3
 SERVERS = ("nats1", "nats2", "nats3")
 SCALE = {"router": 3, "aggregator": 2, "negotiator": 2, "planner": 2, "agent": 4}
+_RETIRED = {}  # The logs of containers that have been removed.
 
 
 class Deployment:
@@ -60,8 +61,12 @@ class Deployment:
 
         until(all_there, 120)
 
-    def compose(self, *words, input=b""):
-        result = subprocess.run([*self._command, *words], cwd=ROOT, input=input, capture_output=True)
+    def compose(self, *words, input=b"", image=None):
+        command = [
+            f"BATCHBUS_IMAGE={image}" if image and word.startswith("BATCHBUS_IMAGE=") else word
+            for word in self._command
+        ]
+        result = subprocess.run([*command, *words], cwd=ROOT, input=input, capture_output=True)
         assert result.returncode == 0, result.stderr.decode()
         return result.stdout
 
@@ -90,6 +95,11 @@ class Deployment:
         names = sorted(docker("ps", "--all", "--filter", label, "--format", "{{.Names}}").split())
         return [name for name in names if not services or service_of(name) in services]
 
+    def logged(self, *services):
+        """The containers, with those that have been retired."""
+        gone = [name for name in _RETIRED if name.startswith(self.project)]
+        return self.containers(*services) + [name for name in gone if not services or service_of(name) in services]
+
     def streams(self):
         """The server's own account of each."""
         return json.loads(self.compose("run", "--rm", "-T", "--entrypoint", PYTHON, "admin", "/test/streams.py"))
@@ -113,7 +123,15 @@ def service_of(container):
     return container.split("-")[-2]
 
 
+def retire(container):
+    docker("stop", container)
+    _RETIRED[container] = log_of(container)
+    docker("rm", container)
+
+
 def log_of(container):
+    if container in _RETIRED:
+        return _RETIRED[container]
     command = ["docker", "logs", "--timestamps", container]
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
 

@@ -18,9 +18,10 @@ from itertools import zip_longest
 from pathlib import Path
 
 from tests.cluster import until
+from tests.deploy import upgrading
 from tests.deploy.checker import Limits, Record
 from tests.deploy.deployment import NODE_CPUS, PYTHON, SERVERS, USERS, Deployment, log_of, said
-from tests.deploy.faults import crash, cut, kill, pause, split
+from tests.deploy.faults import crash, cut, fill_disks, hang_folder, kill, pause, shut_down, split
 from tests.deploy.images import docker, why_not
 
 LIMITS = Limits(NODE_CPUS, 2, {"alice": ("jobs", 3), "bob": ("ncpus", 5), "carol": ("jobs", 4)})
@@ -40,6 +41,7 @@ class Lane:
     choices: list
     seconds: tuple[float, ...]
     rest: float
+    upgrades: tuple[str, ...] = ()  # The services that it upgrades, between its faults.
 
 
 _LANES = (
@@ -49,12 +51,15 @@ _LANES = (
         [(s, f) for s in ("negotiator", "negotiator", "planner", "router", "aggregator") for f in (kill, pause, cut)],
         (1, 4, 5, 6),
         2,
+        ("negotiator", "router", "aggregator", "planner"),
     ),
     Lane(
         0.48,
-        [(s, f) for s in ("agent", "agent", "agent", "gate") for f in (kill, pause, cut)] + [("agent", crash)] * 3,
+        [(s, f) for s in ("agent", "agent", "agent", "gate") for f in (kill, pause, cut)]
+        + [("agent", fault) for fault in (crash, shut_down, fill_disks, hang_folder)] * 3,
         (0.5, 1, 1, 2, 2, 3, 5, 18),
         1.5,
+        ("agent",),
     ),
 )
 
@@ -69,7 +74,7 @@ class Strike:
     ended: float
 
 
-def run(deployment, seed, count):
+def run(deployment, seed, count, upgrade=False):
     """Gives the record, and the faults."""
     deployment.apply_site(SITE)
     deployment.run("sh", "-c", f"mkdir -m 777 {_MARKS} {_MARKS}/new {_MARKS}/alive; umask 0; : >{_MARKS}/marks")
@@ -82,7 +87,9 @@ def run(deployment, seed, count):
             # Once the others have filled the nodes, her reservation could start only after their walltime.
             until(lambda: "R1" in deployment.run("pbs_rstat"))
             loads += [_start_load(deployment, user, seed, outputs[user]) for user in USERS if user != "alice"]
-            strikes = _strike(deployment, seed, count)
+            strikes = _strike(deployment, seed, count, upgrade)
+            if upgrade:
+                until(lambda: upgrading.is_done(deployment), 120)
         finally:
             for load in loads:
                 load.stdin.close()
@@ -91,7 +98,7 @@ def run(deployment, seed, count):
     notes += map(ast.literal_eval, deployment.run("cat", f"{_MARKS}/marks").splitlines())
     notes += [{"event": "refused", "job": "all", "cause": "a client failed"}] * any(failures)
     for strike in strikes:
-        if (strike.service, strike.fault) == ("agent", "kill"):
+        if strike.service == "agent" and strike.fault in ("kill", "shut_down"):
             host = docker("inspect", "--format", "{{.Config.Hostname}}", strike.container)
             notes.append({"event": "rebooted", "host": host, "from": strike.began, "to": strike.landed})
     return Record(notes, LIMITS), strikes
@@ -99,7 +106,7 @@ def run(deployment, seed, count):
 
 def breakdowns(deployment):
     """No fault is a reason for a service to give up."""
-    lines = ((name, line) for name in deployment.containers() for line in log_of(name).splitlines())
+    lines = ((name, line) for name in deployment.logged() for line in log_of(name).splitlines())
     signs = ('"crashed"', '"cannot go on"', '"request failed"', "panic:")
     return [f"{name}: {line[:3000]}" for name, line in lines if any(sign in line for sign in signs)]
 
@@ -111,12 +118,15 @@ def _start_load(deployment, user, seed, output):
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output)
 
 
-def _strike(deployment, seed, count):
+def _strike(deployment, seed, count, upgrade):
     strikes, stop = [], threading.Event()
 
     def follow(lane, chance):
-        deck, rest = [], 2
-        for _ in range(round(lane.share * count)):
+        deck, rest, faults = [], 2, round(lane.share * count)
+        upgrades = upgrading.steps(deployment, lane.upgrades) if upgrade else []
+        for number in range(faults):
+            if upgrades and number >= faults // 4 and number % 3 == 0:
+                upgrades.pop(0)()
             # Dealt from a deck, so that even a short run has many kinds.
             deck = deck or chance.sample(lane.choices, len(lane.choices))
             (service, fault), seconds = deck.pop(), chance.choice(lane.seconds)
@@ -128,6 +138,8 @@ def _strike(deployment, seed, count):
                 stop.wait(seconds * (fault is not crash))
             strikes.append(Strike(fault.__name__, service, container, began, landed, time.time()))
             print(f"{len(strikes)}: {time.strftime('%T')} {fault.__name__} {container}, {seconds} s", file=sys.stderr)
+        for step in upgrades:
+            step()
 
     with ThreadPoolExecutor() as pool:
         try:
@@ -160,7 +172,7 @@ def _takeovers(deployment, strikes, service, outages):
 
     A leader that came back before 5 s, and before another took over, says nothing either way.
     """
-    times = {name: said(name, _AT_WORK[service]) for name in deployment.containers(service)}
+    times = {name: said(name, _AT_WORK[service]) for name in deployment.logged(service)}
     found = {"with the bus whole": [], "during a NATS fault": []}
     for strike in (strike for strike in strikes if strike.service == service):
         others = [t for name in times if name != strike.container for t in times[name] if t > strike.began]
@@ -186,7 +198,10 @@ def summary(deployment, record, strikes):
     attempts = Counter(mark["job"] for mark in record.of("started"))
     yield f"jobs with more than one attempt: {sum(count > 1 for count in attempts.values())}"
     yield "peaks: " + ", ".join(f"{name} {used}/{most}" for name, (used, most) in record.peaks().items())
-    yield f"snapshots: {sum(len(said(name, 'snapshot stored')) for name in deployment.containers('aggregator'))}"
+    yield f"snapshots: {sum(len(said(name, 'snapshot stored')) for name in deployment.logged('aggregator'))}"
+    yield f"attempts on several nodes: {sum(len(mark['nodes']) > 1 for mark in record.of('started'))}"
+    for words in ("queued again", "node paused", "late result", "format raised"):
+        yield f"{words}: {sum(len(said(name, json.dumps(words))) for name in deployment.logged('negotiator'))}"
     yield f"submits: {_spread([note['seconds'] for note in record.of('acknowledged')])}"
     errors = Counter(f"{note['verb']}: {note['cause']}" for note in record.of("error"))
     yield f"errors seen by clients: {errors.total()}"
@@ -209,9 +224,9 @@ def main():
     with Deployment() as deployment:
         try:
             deployment.scale()
-            record, strikes = run(deployment, options.seed, options.faults)
+            record, strikes = run(deployment, options.seed, options.faults, upgrade=True)
         finally:
-            for name in deployment.containers() if options.logs else ():
+            for name in deployment.logged() if options.logs else ():
                 options.logs.mkdir(exist_ok=True)
                 (options.logs / f"{name.removeprefix(f'{deployment.project}-')}.log").write_text(log_of(name))
         if options.logs:

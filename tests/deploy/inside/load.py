@@ -14,6 +14,7 @@ from batchbus.refusal import Code
 
 _SUBMITTERS = 15
 _DRAIN_SECONDS = 90
+_SIZES = ({"ncpus": 1}, {"ncpus": 1}, {"ncpus": 2}, {"select": "2:ncpus=1", "place": "scatter"})
 _RESERVATION_GONE = (Code.UNKNOWN_QUEUE, Code.QUEUE_DISABLED)
 folder, seed, reserved_cpus = sys.argv[1], sys.argv[2], int(sys.argv[3])
 user, numbers = getpass.getuser(), itertools.count()
@@ -39,7 +40,8 @@ async def one_job(client, chance, queue=None):
     job = JobRequest(
         name=key,
         command=[sys.executable, "-IS", "/test/mark.py", folder, str(chance.uniform(0.1, 1.5))],
-        resources={"ncpus": 1 if queue else chance.choice((1, 1, 2)), "walltime": "1:00"},
+        resources={"walltime": "1:00"} | (_SIZES[0] if queue else chance.choice(_SIZES)),
+        directory=chance.choice((None, "/srv")),  # That one sometimes hangs.
         queue=queue,
         stdout="/dev/null",
         join="oe",

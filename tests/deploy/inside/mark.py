@@ -6,6 +6,7 @@ the folder was listed were alive at one instant, the end of the listing.
 
 import fcntl
 import os
+import signal
 import sys
 import time
 
@@ -30,8 +31,10 @@ def is_alive(other):
     return False
 
 
-with open(environment["PBS_NODEFILE"]) as nodes:
-    node = nodes.readline().strip()
+# As a script with a trap may. One that a shutdown interrupts must not count as finished for that.
+signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+with open(environment["PBS_NODEFILE"]) as file:
+    nodes = file.read().split()
 note(
     event="started",
     job=environment["PBS_JOBID"],
@@ -39,7 +42,7 @@ note(
     user=environment["USER"],
     queue=environment["PBS_QUEUE"],
     ncpus=int(environment["PBS_NCPUS"]),
-    node=node,
+    nodes=nodes,
     host=os.uname().nodename,
 )
 lock = os.open(f"{folder}/new/{attempt}", os.O_CREAT | os.O_WRONLY)

@@ -57,7 +57,7 @@ group = f"/sys/fs/cgroup/system.slice/{sys.argv[1]}.service"
 for name in os.listxattr(group):
     os.removexattr(group, name)
 with open(f"/run/{sys.argv[1]}", "w") as verdict:
-    print("taken" if take_cgroups() else "left", file=verdict)
+    print("taken" if take_cgroups("") else "left", file=verdict)
 END
 for delegate in yes no; do
   systemd-run --unit=delegate-$delegate --property=Delegate=$delegate --property=CPUQuota=100% \
