@@ -1,7 +1,7 @@
 """What each credential may publish and subscribe to: the least that its work needs."""
 
 from batchbus.bus import catalog_kv
-from batchbus.messages import subjects
+from batchbus.messages import dry_run, subjects
 from batchbus.messages.credential import Credential, Kind
 from batchbus.messages.subjects import ADMITTED, DECIDED, HISTORY, PLANNED, RESTORING, SNAPSHOTS
 from batchbus.messages.verbs import verbs_of
@@ -66,14 +66,16 @@ def _rights(credential: Credential) -> tuple[list[str], list[str]]:
             listens = [orders, subjects.ROLL_CALL, grants, *_requests(subjects.channel_verb(node))]
             return [results, heartbeats, *to_channels], listens
         case "router":
-            talks = [*to_users, planner, negotiator, subjects.handover("*")]
+            talks = [*to_users, planner, negotiator, subjects.handover("*"), dry_run.SUBJECT]
             listens = [*_requests(*verbs_of("router")), subjects.handover("*")]
             return [*start, *_writes(ADMITTED), *_reads(DECIDED), *talks], listens
         case "planner":
-            return [*start, *_writes(PLANNED), *_reads(ADMITTED, DECIDED), read_catalog, *to_askers], [planner]
+            talks = [read_catalog, *to_askers]
+            return [*start, *_writes(PLANNED), *_reads(ADMITTED, DECIDED), *talks], [planner, dry_run.SUBJECT]
         case "negotiator":
             talks = [orders, subjects.ROLL_CALL, negotiator, *to_askers, *start]
-            return [*_writes(DECIDED), *_reads(PLANNED), *write_catalog, *talks], [results, heartbeats, negotiator]
+            listens = [results, heartbeats, negotiator, subjects.pulse("*", "*")]
+            return [*_writes(DECIDED), *_reads(PLANNED), *write_catalog, *talks], listens
         case "aggregator":
             listens = [*_requests(*verbs_of("aggregator"), "lml.*"), heartbeats, subjects.pulse("*", "*")]
             talks = [*to_users, grants, planner, negotiator, subjects.PULSE_CALL, subjects.SERVER_CALL]
