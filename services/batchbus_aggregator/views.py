@@ -273,7 +273,9 @@ def ending(job: Job, outcome: Outcome) -> str:
 
 def cpus_by_node(job: Job) -> Counter[str]:
     cpus: Counter[str] = Counter()
-    for slot in job.run.slots if job.run else ():
+    if job.run is None:
+        return cpus
+    for slot in job.run.slots if job.outcome else job.run.live_slots:
         cpus[slot.node] += slot.count * job.request.chunks[slot.chunk].needs.get("ncpus", 0)
     return cpus
 

@@ -21,6 +21,7 @@ class Challenge(Struct, frozen=True):
 class Contacts(Struct):
     """Times are on our monotonic clock, unless they say otherwise."""
 
+    began: float
     heard: dict[str, float] = {}  # When each last was, unless it counts as silent.
     silent_since: dict[str, float] = {}
     latest: dict[str, float] = {}  # When its newest heartbeat or farewell was sent, on its own clock.

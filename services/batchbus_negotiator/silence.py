@@ -28,6 +28,11 @@ class Silence:
         for name in self._found:
             if name in state.nodes and not state.nodes[name].silent:
                 self._transaction.make(events.NodeDown(name))
+        if now > contacts.began + SILENCE_SECONDS:
+            # These have not answered this negotiator at all.
+            for node in state.nodes.values():
+                if not (node.up or node.silent or node.name in contacts.heard):
+                    self._transaction.make(events.NodeDown(node.name))
         for name in state.silent_nodes:
             contacts.silent_since.setdefault(name, now)
         self.release_forced()

@@ -85,7 +85,7 @@ def fill_disks(container):
 
 @contextmanager
 def hang_folder(container):
-    """A FUSE mount that nobody serves is put over a folder that jobs start in. In the end, all who wait get an error."""
+    """A FUSE mount that nobody serves is put over a folder that jobs start in. In the end, all who wait are failed."""
     inside = ["nsenter", f"--mount=/proc/{_pid(container)}/ns/mnt"]
     with open("/dev/fuse", "r+b", buffering=0) as device:
         options = f"fd={device.fileno()},rootmode=40000,user_id=0,group_id=0,allow_other"

@@ -1,7 +1,6 @@
 """From this format on, a cluster is upgraded one process at a time, under load."""
 
 import asyncio
-import itertools
 
 import pytest
 
@@ -29,12 +28,13 @@ async def test_a_rolling_upgrade_loses_nothing_and_the_format_rises_once_all_can
         until(lambda: cluster.status()["format"] == NEXT_FORMAT, 90)
 
     async def load(client):
-        for number in itertools.count():
-            job = JobRequest(command=["/bin/sh", "-c", f"echo {number} >>ran"], directory=str(cluster.work))
+        count = 0
+        while not done.is_set():
+            job = JobRequest(command=["/bin/sh", "-c", f"echo {count} >>ran"], directory=str(cluster.work))
             await client.wait(await client.submit(job))
-            if done.is_set():
-                return number + 1
             await asyncio.sleep(0.1)
+            count += 1
+        return count
 
     with Cluster(tmp_path) as cluster:
         long = cluster.shell("touch began; until [ -e go ]; do sleep 0.1; done; exit 7")

@@ -69,6 +69,9 @@ class SlurmReasons:
             return _WORDS.get(type(limit), "None")
         if self._looks:
             self._looks -= 1
-            return _WORDS.get(type(self._views.reason(job)), "None")
+            reason = self._views.reason(job)
+            while isinstance(reason, pending_reasons.Stranded | pending_reasons.AfterFailedStart):
+                reason = reason.reason
+            return _WORDS.get(type(reason), "None")
         # Slurm says the same of every job behind the first that it could not start.
         return "Priority" if state.top_job else "Resources"

@@ -91,6 +91,8 @@ class Dependencies:
         job.unmet = job.impossible = None
 
     def ended(self, job: Job, fate: Fate) -> None:
+        if self.format == 1 and fate == Fate.NEVER_RAN and job.attempts:
+            fate = Fate.FAILED  # Then, a start that a node turned away counted as a run.
         self.fates[job.id] = fate
         if job.spec.depend:
             self.unlink(job)
