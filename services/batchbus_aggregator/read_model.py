@@ -17,7 +17,7 @@ from batchbus.ids import WHOLE, format_id, parse_id
 from batchbus.messages import events
 from batchbus.messages.node_protocol import Attempt, AttemptStatus
 from batchbus.model.index_set import Effort, IndexSet
-from batchbus.model.job import Job, Outcome
+from batchbus.model.job import Job, JobKey, Outcome
 from batchbus.model.life_cycle import Phase
 from batchbus.refusal import Code, Refused
 from batchbus.state.dependencies import Fate
@@ -83,6 +83,7 @@ class ReadModel:
         # By number and index: what happened to a live job besides its submission and its last start.
         self.happenings = views.happenings
         self.changes: deque[Change] = deque(maxlen=_MOST_CHANGES)
+        self._letters: dict[JobKey, str] = {}  # Of running jobs, as several phases have one letter.
         self._records: list[Record] = []
         self._serial = 0
         self._owned: dict[str, dict[int, Job]] | None = None  # Each user's live jobs, once someone has asked.
@@ -232,6 +233,8 @@ class ReadModel:
         job = self.state.running.get((event.job, index)) or self.state.jobs[event.job]
         history = self.happenings.setdefault(event.job, {}).setdefault(index, [])
         history[:] = [*history, *happenings_of(event, job, time)][-_MOST_HAPPENINGS:]
+        if isinstance(event, events.Requeued):
+            self._letters.pop(job.key, None)
         if isinstance(event, events.Requeued) and event.ran:
             assert job.run
             used = event.used or _REQUEUED
@@ -270,12 +273,17 @@ class ReadModel:
                 del self._owned[job.origin.user][job.id]
             elif not job.revision:
                 self._owned.setdefault(job.origin.user, {})[job.id] = job
+        shown = self._letters.pop(job.key, "")
         if job.outcome is None:
             self._serial += 1
             time, array = self.state.time, job.members is not None
-            self.changes.append(
-                Change(self._serial, time, job.letter(time), job.origin.user, job.spec.name, job.id, job.index, array)
-            )
+            letter = job.letter(time)
+            if job.run:
+                self._letters[job.key] = letter
+            if letter != shown:
+                self.changes.append(
+                    Change(self._serial, time, letter, job.origin.user, job.spec.name, job.id, job.index, array)
+                )
         elif job.id not in self.happenings:
             self._record(job, [])
         elif job.index == WHOLE:

@@ -12,7 +12,8 @@ def undelivered(state: State, event: events.Decision) -> list[Job]:
         if job.run is None:
             return [job] if job.rerun else []
         node_away = not state.nodes[job.run.first_node].up
-        return [job] if node_away or event.outcome.setback or job.run.again or job.rerun else []
+        earlier_output = job.rerun and event.outcome.cause == "deleted"
+        return [job] if node_away or event.outcome.setback or job.run.again or earlier_output else []
     if type(event) is events.Dropped:
         array = state.jobs[event.job]
         assert array.members

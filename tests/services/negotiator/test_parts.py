@@ -8,6 +8,7 @@ from batchbus.messages.node_protocol import AttemptStatus, Report
 from batchbus.model.job import Outcome
 from batchbus.model.life_cycle import Phase
 from batchbus_aggregator.accounting import usage
+from batchbus_aggregator.watching import events_after
 from batchbus_negotiator.dispatch import attempt_of
 from tests.pipeline import Pipeline
 
@@ -139,6 +140,19 @@ def test_deleting_by_force_frees_a_slot_only_when_the_processes_are_gone():
     assert (site.running, told(site, "n1").kill) == ([first], True)
     site.end(first, status=None, cause="stopped")
     assert (site.running, site.job(first).exit_status) == ([second], 271)
+
+
+def test_deleting_by_force_ends_a_job_that_its_node_never_got():
+    site = Pipeline()
+    site.control("delete", number := site.qsub(), force=True)
+    site.join(NODES[0], holding=[])
+    assert site.job(number).cause == "deleted"
+
+
+def test_a_watcher_sees_each_letter_once():
+    site = Pipeline(nodes=NODES)
+    site.end(site.qsub(*WIDE))
+    assert [event.state for event in events_after(site.model, "alice", (0, 0)).events] == ["Q", "R", "E", "F"]
 
 
 async def test_a_run_that_is_queued_again_keeps_its_cpu_time():
