@@ -107,5 +107,6 @@ def ended_in(model: ReadModel, query: api.HistoryQuery) -> Iterator[tuple[api.Cu
     """Every job and cut-off run that was submitted before the period's end, and ended after its start."""
     values = {"since": query.since, "until": query.until or model.now}
     after = serial_of(*query.after) if query.after else (model.archive.first_since(query.since) or 1 << 62) - 1
-    for record in model.archive.records("ended >= :since AND submitted < :until", values, after=after):
+    # A router's clock may be ahead of the negotiator's.
+    for record in model.archive.records("ended >= :since AND min(submitted, ended) < :until", values, after=after):
         yield cursor_of(record.serial), record.job
