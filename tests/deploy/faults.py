@@ -86,7 +86,7 @@ def fill_disks(container):
 @contextmanager
 def hang_folder(container):
     """A FUSE mount that nobody serves is put over a folder that jobs start in. In the end, all who wait are failed."""
-    inside = ["nsenter", f"--mount=/proc/{_pid(container)}/ns/mnt"]
+    inside = ["nsenter", f"--target={_pid(container)}", "--mount", "--pid"]
     with open("/dev/fuse", "r+b", buffering=0) as device:
         options = f"fd={device.fileno()},rootmode=40000,user_id=0,group_id=0,allow_other"
         mount = ["mount", "-i", "--no-canonicalize", "-t", "fuse", "-o", options, "hung", JOB_FOLDER]

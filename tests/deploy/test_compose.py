@@ -154,7 +154,7 @@ def test_jobs_cannot_reach_a_servers_monitoring_port(deployment):
 
 def test_nothing_is_lost_repeated_or_overbooked_through_faults(deployment):
     # This seed deals every kind of fault, and one to every service, in so few.
-    record, strikes = soak.run(deployment, seed=258, count=14)
+    record, strikes = soak.run(deployment, seed=1371, count=16)
     print(*soak.summary(deployment, record, strikes), sep="\n")
     assert record.violations() + soak.breakdowns(deployment) == []
     # Or else the limits were never put to the test.
