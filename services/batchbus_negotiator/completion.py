@@ -45,6 +45,8 @@ class Completion:
         """It is known to be empty, or someone who may has said to take it so."""
         run, make = job.run, self._transaction.make
         assert run
+        if run.result and node == run.first_node and (setback or outcome.cause in ("stopped", "unknown")):
+            outcome, setback = run.result, None  # It was lost only in its epilogue.
         if job.outcome:
             self._end_awaited_part(job, run, node, outcome, setback)
         elif len(run.parts) == 1:
@@ -64,7 +66,9 @@ class Completion:
         verdict = self._verdict(job, run, used, run.setback) if run.result else None
         if run.stop and not run.stop.rerun and not run.result:
             verdict = self._verdict(job, run, replace(used, cause="stopped"), None)
-        if isinstance(verdict, events.Requeued) or (verdict and not verdict.outcome.succeeded):
+        # A success counts only if its work on the other nodes is known to have ended.
+        in_doubt = isinstance(verdict, events.Ended) and verdict.outcome.succeeded and silent != [run.first_node]
+        if verdict and not in_doubt:
             self._transaction.make(verdict)
             return
         setback = Setback("silent", silent[0])

@@ -132,6 +132,17 @@ def test_a_job_in_its_epilogue_shows_its_own_status_and_keeps_it():
     assert (site.job(number).cause, site.job(number).exit_status) == ("exit", 7)
 
 
+@pytest.mark.parametrize("how", ["reboot", "silence"])
+def test_a_job_whose_node_is_lost_in_its_epilogue_is_not_run_again(how):
+    site = Pipeline()
+    move(site, "n1", site.state.jobs[number := site.qsub()], Phase.CLEANUP, Outcome("exit", 0))
+    if how == "reboot":
+        site.join(NODES[0], "journal boot2", holding=[])
+    for seconds in (20, 300) if how == "silence" else ():
+        site.advance(seconds, silent=["n1"])
+    assert (site.job(number).state, site.job(number).exit_status, site.job(number).detail.attempts) == ("F", 0, 1)
+
+
 def test_deleting_by_force_frees_a_slot_only_when_the_processes_are_gone():
     site = Pipeline(QUOTA % 1)
     first, second = site.qsub(), site.qsub()
