@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from batchbus import api
+from batchbus.bus.connection import Bus
 from batchbus.refusal import Code, Refused
 from batchbus.service.rpc import Caller, Handler
 from batchbus_aggregator.accounting import usage
@@ -24,7 +25,8 @@ _STATUS_SECONDS = 2
 
 
 class Handlers:
-    def __init__(self, follower: Follower, health: HealthWatch, web_url: str) -> None:
+    def __init__(self, bus: Bus, follower: Follower, health: HealthWatch, web_url: str) -> None:
+        self._bus = bus
         self._health = health
         self._follower = follower
         self._web_url = web_url
@@ -45,7 +47,7 @@ class Handlers:
             "status": self._status,
             "site": self._site,
             "web": self._web,
-            "logs": LogSources(self._follower._bus, self._follower).find,
+            "logs": LogSources(self._bus, self._follower).find,
             **LmlHandlers(self._follower).handlers(),
         }
 

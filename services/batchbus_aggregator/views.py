@@ -20,6 +20,7 @@ from batchbus.model.job import Blob, Job, Kind, Outcome, Run, Spec, output_path
 from batchbus.model.node import Node
 from batchbus.model.request import Chunk, Request
 from batchbus.model.resources import resource_list
+from batchbus.pbs.job_option_table import AS_IN_SPEC
 from batchbus.refusal import Refused
 from batchbus.units import Value, format_duration
 from batchbus_aggregator.attempt_views import last_setback, likely_status, part_views, progress_in_words, stop_cause
@@ -196,7 +197,7 @@ class JobViews:
             phase=job.phase,
             setback=last_setback(job),
             slots=self._slots(job),
-            **dict(zip(_AS_IN_SPEC, _from_spec(spec), strict=True)),
+            **dict(zip(AS_IN_SPEC, _from_spec(spec), strict=True)),
         )
         if job.outcome and job.outcome.cause == "deleted":
             detail.deleted_by = job.outcome.detail
@@ -232,11 +233,7 @@ class JobViews:
         return detail
 
 
-_AS_IN_SPEC = (
-    *("join", "keep", "priority", "rerunnable", "umask", "remove", "shell"),
-    *("group", "account", "project", "directory", "start_after", "requirements"),
-)
-_from_spec = attrgetter(*_AS_IN_SPEC)
+_from_spec = attrgetter(*AS_IN_SPEC)
 
 
 def _totals(job: Job) -> dict[str, Value]:

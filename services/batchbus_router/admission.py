@@ -171,7 +171,7 @@ class Admission:
             self._never[key] = routed, in_words(reason, routing.catalog) if reason else ""
         never = self._never[key][1]
         if spec.array and (path := members_share_output(spec)):
-            notes.append(f"every member overwrites {quoted(path)}: put {INDEX_MARK} in its name")
+            notes.append(f"every member adds to {quoted(path)}: for a file each, put {INDEX_MARK} in its name")
         for dependency in spec.depend:
             if not self._state.dependencies.can_meet(dependency):
                 other = format_id(dependency.job, routing.catalog.name)

@@ -11,7 +11,6 @@ from batchbus.model.catalog import Catalog
 from batchbus.model.index_set import Effort, IndexSet
 from batchbus.model.job import ArraySpec, Dependency, DependencyKind
 from batchbus.pbs.job_option_table import JOB_OPTIONS
-from batchbus.pbs.option_values import plain as plain
 from batchbus.refusal import Code, Refused, did_you_mean, quoted
 from batchbus.site.rules import checked_expression
 from batchbus.state.cluster import State

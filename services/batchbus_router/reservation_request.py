@@ -13,9 +13,10 @@ from batchbus.feasibility.pending_reasons import clock
 from batchbus.feasibility.reservation_plan import divisible
 from batchbus.model.job import Origin
 from batchbus.model.reservation import Definition, Stage
+from batchbus.pbs.option_values import plain
 from batchbus.refusal import Code, Refused, quoted
 from batchbus.units import format_duration, parse_duration
-from batchbus_router.job_options import plain, resource_texts
+from batchbus_router.job_options import resource_texts
 from batchbus_router.routing import Routing
 
 _YEAR = 365 * 86400

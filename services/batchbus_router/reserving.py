@@ -9,11 +9,11 @@ from batchbus.ids import parse_reservation_id, reservation_id
 from batchbus.messages import dry_run, events
 from batchbus.model.job import Origin
 from batchbus.model.reservation import Denial, Reservation
+from batchbus.pbs.option_values import plain
 from batchbus.refusal import Code, Refused, internal_fault
 from batchbus.state.cluster import State
 from batchbus.state.ownership import reservation_to_change
 from batchbus.state.reservation_views import booking_views
-from batchbus_router.job_options import plain
 from batchbus_router.reservation_request import define
 from batchbus_router.routing import Routing
 

@@ -161,7 +161,7 @@ async def test_watchers_miss_no_end_while_the_cluster_is_killed_and_started_agai
                 events = client.watch()
                 assert [(await anext(events)).state for _ in range(2)] == ["Q", "R"]
                 end = asyncio.ensure_future(anext(events))
-                until((cluster.work / "STDIN.o1").exists)
+                until((cluster.work / "STDIN.o1.running").exists)
                 await asyncio.to_thread(cluster.kill)
                 (cluster.work / "go").touch()
                 await asyncio.to_thread(cluster.start)

@@ -358,7 +358,7 @@ def output_path(spec: Spec, workdir: str, job_id: str, letter: Literal["o", "e"]
 
 
 def members_share_output(spec: Spec) -> str | None:
-    """A path that every member of an array would overwrite, if there is one."""
+    """A path that every member of an array would write to, if there is one."""
     for letter in ("o", "e") if spec.array else ():
         first, second = (output_path(spec, "", f"1[{index}]", letter) for index in (1, 2))
         if first == second and not first.startswith("/dev/") and spec.join[1:] != letter:

@@ -171,7 +171,7 @@ def test_each_member_has_its_own_output_or_its_owner_is_told(words, path, warns)
     site = Pipeline('name = "server"')
     site.qsub(*words.split())
     assert site.job("1[2]").detail.stdout == path
-    assert any("overwrites" in note for note in site.notes) == warns
+    assert any("every member adds to" in note for note in site.notes) == warns
 
 
 def test_one_bad_job_refuses_its_whole_request():
