@@ -27,7 +27,7 @@ echo o > /proc/sysrq-trigger; sleep 10
 @pytest.mark.skipif(not shutil.which("linux.uml") or os.getuid() != 0, reason="it needs root and user-mode-linux")
 def test_limits_by_cgroup_v2(tmp_path):
     printed = boot(tmp_path, INIT.format(server=find_server(), root=ROOT, python=sys.executable))
-    assert "status 0" in printed and "4 passed" in printed, printed
+    assert "status 0" in printed and "6 passed" in printed, printed
 
 
 def test_a_group_without_the_controllers_is_left_alone(tmp_path):

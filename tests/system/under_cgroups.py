@@ -2,14 +2,17 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
+from batchbus.model.life_cycle import Phase
 from batchbus_agent.declaration import declare
 from tests.cluster import Cluster, alive, until
+from tests.services.agent.keepers import WAITS, Keeper
 
 TOP = Path("/sys/fs/cgroup")
 
@@ -78,3 +81,37 @@ def test_cpu_time_counts_orphans_that_have_ended(delegated):
     cluster, _ = delegated
     line = "while :; do (timeout 0.2 sh -c 'while :; do :; done' &); sleep 0.25; done"
     assert cluster.finished(as_nobody(cluster, line, cput=1))["Exit_status"] == -28
+
+
+def test_every_part_has_its_own_group_and_a_shutdown_interrupts_a_job_with_a_trap(tmp_path):
+    group = enter("shutdown")
+    keeper = Keeper(tmp_path).start(BATCHBUS_CGROUP=str(group))
+    try:
+        other = keeper.launch(keeper.job(nodes=("n2", "n1"), needs={"ncpus": 2}, terms={"mem": 64 << 20}))
+        keeper.announced(other, Phase.RUNNING)
+        (own,) = group.glob("batchbus-job.*")
+        assert [(own / name).read_text() for name in ("cpu.max", "memory.max")] == ["200000 100000\n", f"{64 << 20}\n"]
+        job = keeper.launch(keeper.job(f"trap 'exit 0' TERM; {WAITS}"))
+        for process in (keeper.running(job), keeper.process):
+            process.terminate()
+        assert [keeper.result(each).cause for each in (job, other)] == ["interrupted"] * 2
+        assert not list(group.glob("batchbus-job.*"))
+    finally:
+        keeper.close()
+
+
+def test_a_keeper_with_no_journal_finds_a_job_by_its_group(tmp_path):
+    group = enter("adoption")
+    keeper = Keeper(tmp_path).start(BATCHBUS_CGROUP=str(group))
+    try:
+        job = keeper.launch(keeper.job("echo $$ > 1.test.pid; exec prlimit --locks=unlimited env -i sleep 1000"))
+        process = keeper.running(job)
+        keeper.kill()
+        shutil.rmtree(keeper.spool)
+        keeper.spool.mkdir()
+        keeper.start(BATCHBUS_CGROUP=str(group)).launch(job.but(adopt=True))
+        keeper.running(job)
+        keeper.change(job, stop=True)
+        assert keeper.result(job).cause == "stopped" and not alive(process) and not list(group.glob("batchbus-job.*"))
+    finally:
+        keeper.close()

@@ -108,10 +108,13 @@ class Files:
             except FileNotFoundError:
                 self._make_spool(os.path.dirname(path))
                 descriptor = os.open(path, flags, mode)
-            with open(descriptor, "wb", 4096) as file:
-                file.write(content)
+            try:
+                while content:
+                    content = content[os.write(descriptor, content) :]
                 if owner and owner.uid != os.getuid():
                     os.fchown(descriptor, owner.uid, owner.gid)
+            finally:
+                os.close(descriptor)
         except OSError as error:
             raise NodeTrouble(f"the keeper cannot write in {os.path.dirname(path)}: {error.strerror}") from None
 

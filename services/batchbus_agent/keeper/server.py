@@ -24,6 +24,7 @@ _FIRST_AGENT_SECONDS = 10
 # Each report costs every service a round, so while more results are on their way they are gathered.
 _RESULTS_AT_ONCE = 24
 _GATHER_SECONDS = 0.02
+_REST_SECONDS_A_TASK, _LONGEST_REST_SECONDS = 0.0002, 0.008
 _ORDERS = msgspec.msgpack.Decoder(Orders)
 
 
@@ -64,6 +65,7 @@ class Keeper:
             for on_ready in self._loop.wait(max(min(self._tick_at, self._report_at) - time.monotonic(), 0)):
                 contain(on_ready)
             contain(self._turn)
+            self._rest()
         self._send(self._machine.news(time.monotonic()))
         log.info("stopped")
 
@@ -82,6 +84,12 @@ class Keeper:
         self._report()
         if self._paused:
             self._upgrade_at_rest()
+
+    def _rest(self) -> None:
+        """While a worker has plenty to do, its answers are left to gather. Waking for each is dear."""
+        depth = self._shell.pool.depth
+        if depth > 2:
+            time.sleep(min(depth * _REST_SECONDS_A_TASK, _LONGEST_REST_SECONDS))
 
     def _is_finished(self) -> bool:
         unwanted = self._terminated or self._replaced or (not self._agent and time.monotonic() > self._stay_until)

@@ -6,6 +6,7 @@ import resource
 import secrets
 import shlex
 import shutil
+import signal
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,13 +29,14 @@ _PATH = "/usr/local/bin:/usr/bin:/bin"
 _NODE_VARIABLES = {name: os.environ[name] for name in ("TZ",) if name in os.environ}
 # A job that submits with -V must not hand these down to a job that is not in an array.
 _MEMBER_VARIABLES = ("PBS_ARRAY_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID")
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 _OUT_OF_RESOURCES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 def spawn(task: Start, cgroup: int | None, commit: Callable[[], None], opened: list[int]) -> Started | NotStarted:
     """`commit` does not return if the start has been given up. The caller closes `opened`, as even that can hang."""
     try:
-        process = _spawn(task, cgroup, commit, opened)
+        return Started(task.attempt, _spawn(task, cgroup, commit, opened))
     except CannotStart as error:
         return NotStarted(task.attempt, "start_failed", str(error))
     except ValueError as error:
@@ -44,16 +46,14 @@ def spawn(task: Start, cgroup: int | None, commit: Callable[[], None], opened: l
             task.attempt, "start_failed", "its nice, pcput, pvmem or file is beyond what this node allows"
         )
     except OSError as error:
-        if error.errno in _OUT_OF_RESOURCES and error.filename is None:
+        # A small pvmem can leave an exec no memory on any node.
+        if error.errno in _OUT_OF_RESOURCES and not (error.filename and "pvmem" in task.job.request.resources):
             return NotStarted(task.attempt, "turned_away", cannot_fork(error))
         detail = f"{error.strerror}: {error.filename}" if error.filename else str(error)
         return NotStarted(task.attempt, "not_started" if error.errno == errno.E2BIG else "start_failed", detail)
-    # It is reaped with the other children, and Popen must not.
-    process.returncode = 0
-    return Started(task.attempt, process.pid)
 
 
-def _spawn(task: Start, cgroup: int | None, commit: Callable[[], None], opened: list[int]) -> subprocess.Popen[bytes]:
+def _spawn(task: Start, cgroup: int | None, commit: Callable[[], None], opened: list[int]) -> int:
     job, owner, record, spec = task.job, task.owner, task.record, task.job.spec
     stdin = stdout = stderr = os.open(os.devnull, os.O_RDWR)
     opened.append(stdin)
@@ -76,24 +76,48 @@ def _spawn(task: Start, cgroup: int | None, commit: Callable[[], None], opened: 
         opened.append(stdin)
         with open(feed, "wb", buffering=0) as pipe:
             pipe.write(os.fsencode(f"exec {shlex.join(_in_group(owner, [record.files + SCRIPT_FILE]))}\n"))
-    # If either hangs, it should do so now, while it is still certain that the job has not run.
-    os.access(folder, os.X_OK)
-    with suppress(OSError):
-        opened.append(os.open(program, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
-    commit()
-    with tracked_as(record.tracking_id):
-        return subprocess.Popen(
-            arguments,
-            executable=program,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            cwd=folder,
-            env=environment,
-            umask=spec.umask,
-            start_new_session=True,
-            preexec_fn=_limiter(job.request, cgroup),
-        )
+    try:
+        # If either hangs, it should do so now, while it is still certain that the job has not run.
+        os.chdir(folder)
+        with suppress(OSError):
+            opened.append(os.open(program, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY))
+        os.umask(spec.umask)
+        commit()
+        with tracked_as(record.tracking_id):
+            return _run(program, arguments, environment, (stdin, stdout, stderr), _limiter(job.request, cgroup))
+    finally:
+        os.umask(0)
+        os.chdir("/")
+
+
+def _run(
+    program: str,
+    arguments: list[str],
+    environment: dict[str, str],
+    streams: tuple[int, int, int],
+    limit: Callable[[], None] | None,
+) -> int:
+    """In a session of its own. posix_spawn costs far less than Popen, but not every Python has its setsid."""
+    if limit is None and "/" in program:
+        actions = [(os.POSIX_SPAWN_DUP2, descriptor, number) for number, descriptor in enumerate(streams)]
+        with suppress(NotImplementedError):
+            return os.posix_spawn(
+                program, arguments, environment, file_actions=actions, setsid=True, setsigdef=_IGNORED_BY_PYTHON
+            )
+    stdin, stdout, stderr = streams
+    process = subprocess.Popen(
+        arguments,
+        executable=program,
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        env=environment,
+        start_new_session=True,
+        preexec_fn=limit,
+    )
+    # It is reaped with the other children, and Popen must not.
+    process.returncode = 0
+    return process.pid
 
 
 def _environment(task: Start, shell: str, folder: str) -> dict[str, str]:
@@ -129,7 +153,7 @@ def _environment(task: Start, shell: str, folder: str) -> dict[str, str]:
             "PBS_NODENUM": "0",
             "PBS_TASKNUM": "1",
             # Scripts from Torque, and from sites with variables of their own, size themselves by these.
-            "PBS_NCPUS": str(request.usage.get("ncpus", 0)),
+            "PBS_NCPUS": str(sum(chunk.count * chunk.needs.get("ncpus", 0) for chunk in request.chunks)),
             "PBS_NP": str(request.processes),
             "PBS_NUM_NODES": str(len({slot.node for slot in job.launch.slots})),
             "PBS_NUM_PPN": str(first.layout.get("mpiprocs", 1)),
@@ -147,6 +171,8 @@ def gpu_variables(record: Record) -> dict[str, str]:
 
 def _limiter(request: Request, cgroup: int | None) -> Callable[[], None] | None:
     """Puts it under the limits that the kernel keeps. That slows a spawn, so only jobs with any get it."""
+    if not request.resources and cgroup is None:
+        return None
     asked = {
         name: value for name in ("nice", *_LIMITS) if isinstance(value := request.resources.get(name), int) and value
     }

@@ -149,7 +149,9 @@ class Worker:
         while True:
             if self._has_spawned:
                 self._reap_until_told()
-            data, rights, _, _ = self._keeper.recvmsg(_READ_BYTES, socket.CMSG_SPACE(MOST_TASKS * size))
+            data, rights, _, _ = self._keeper.recvmsg(
+                _READ_BYTES, socket.CMSG_SPACE(MOST_TASKS * size), socket.MSG_CMSG_CLOEXEC
+            )
             for _, _, descriptors in rights:
                 self._cgroups.extend(array.array("i", descriptors))
             if not data:

@@ -83,6 +83,11 @@ class WorkerPool:
         return bool(self._waiting) or any(worker.entries for worker in self.workers.values())
 
     @property
+    def depth(self) -> int:
+        """The most tasks that any worker which is not stalled has yet to do."""
+        return max((len(worker.entries) for worker in self._current.values()), default=0)
+
+    @property
     def has_workers(self) -> bool:
         """But for those that were killed and have not died."""
         return bool(self._waiting) or not all(worker.killed for worker in self.workers.values())

@@ -9,12 +9,13 @@ from tests.services.agent.keepers import WAITS
 
 # While the file `broken` is there.
 NO_FORK = """
-import errno, os, subprocess
+import errno, os
+from batchbus_agent.keeper import spawning
 def failing(real):
-    def call(*arguments):
+    def call(*arguments, **options):
         if os.path.exists({broken!r}):
             raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
-        return real(*arguments)
+        return real(*arguments, **options)
     return call
 {target} = failing({target})
 """
@@ -91,7 +92,7 @@ def test_a_launch_that_was_turned_away_unnoted_is_not_run_by_the_next_keeper(uns
     assert job.attempt not in keeper.holding() and keeper.files() == {}
 
 
-@pytest.mark.parametrize("target", ["os.fork", "subprocess.Popen._execute_child"], ids=["of a worker", "of a job"])
+@pytest.mark.parametrize("target", ["os.fork", "spawning._run"], ids=["of a worker", "of a job"])
 def test_a_failing_fork_is_the_nodes_trouble(unstarted, target):
     broken = unstarted.work / "broken"
     keeper = unstarted.start(NO_FORK.format(broken=str(broken), target=target))

@@ -14,7 +14,8 @@ from tests.services.agent.keepers import WAITS, limits
 FOREVER = 1000
 # A call about anything named `slow` waits while the file `hangs` is there, and then goes on as if nothing had happened.
 STAND_IN = """
-import os, pwd, subprocess, time
+import os, pwd, time
+from batchbus_agent.keeper import spawning
 def slow(real):
     def call(*arguments, **options):
         if "slow" in str(arguments) and os.path.exists({hangs!r}):
@@ -93,7 +94,7 @@ def test_a_start_that_is_only_late_runs_once(unstarted):
 
 
 def test_a_start_that_hangs_in_its_spawn_may_have_run_so_its_result_is_unknown(unstarted):
-    start_with_stand_in(unstarted, "subprocess.Popen._execute_child", START_SECONDS=1)
+    start_with_stand_in(unstarted, "spawning._run", START_SECONDS=1)
     assert unstarted.run("slow").cause == "unknown"
 
 

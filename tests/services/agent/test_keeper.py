@@ -12,6 +12,8 @@ from tests.cluster import alive, until
 from tests.services.agent.keepers import WAITS, on_boot
 
 MARKS = "echo ran >> marks"
+# As in a Python that was built for an old C library.
+WITHOUT_SETSID = "import os\ndef refuse(*_, **__): raise NotImplementedError\nos.posix_spawn = refuse"
 
 
 def restart(keeper, prelude=""):
@@ -131,6 +133,14 @@ def test_a_job_that_kills_its_worker_costs_no_other_job(keeper):
     assert {outcome.cause for outcome in outcomes} <= {"exit", "unknown"}
     ran = keeper.files()["marks"].split()
     assert len(ran) == len(set(ran))
+
+
+@pytest.mark.parametrize("prelude", ["", WITHOUT_SETSID], ids=["posix_spawn", "Popen"])
+def test_a_job_has_its_own_session_folder_and_umask_and_nothing_of_the_keepers(unstarted, prelude):
+    keeper = unstarted.start(prelude)
+    line = "ls /proc/$$/fd; umask; pwd; [ $(cut -d' ' -f6 /proc/$$/stat) = $$ ] && echo leader; kill -PIPE $$"
+    assert keeper.run(line, stdout="out", umask=0o27).exit_status == 141
+    assert keeper.files()["out"].split() == ["0", "1", "2", "0027", str(keeper.work), "leader"]
 
 
 def test_only_the_keeper_is_shielded_from_the_out_of_memory_killer(unstarted):

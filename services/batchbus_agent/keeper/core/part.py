@@ -99,6 +99,7 @@ class Part:
         self._hung = False
         self._sampled = context.now - _SAMPLE_SECONDS / 2
         self._kill_at = math.inf
+        self._killed_at = math.inf  # When it first was.
         self._exit: Outcome | None = None  # Of its first process. The slot is kept until the rest have ended.
         self._exited_at = 0.0
         self._doubt_until = -math.inf
@@ -394,10 +395,11 @@ class Part:
             self._keep_limits(event.usage)
         if record.terms.kill:
             self._kill_at = min(self._kill_at, now)
-        if now >= self._kill_at + UNKILLABLE_SECONDS:
+        if now >= self._killed_at + UNKILLABLE_SECONDS:
             self.unkillable = self._hung = True
             self._close(record.stopping or self._exit or Outcome("unknown", detail="it could not be killed"))
         elif now >= self._kill_at:
+            self._killed_at = min(self._killed_at, now)
             self._tell(Signal(record, (signal.SIGKILL,)))
 
     def _keep_limits(self, usage: events.Usage) -> None:
