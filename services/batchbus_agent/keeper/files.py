@@ -64,12 +64,10 @@ class Files:
             with suppress(OSError):
                 _remove_tmpdir(task.tmpdir)
 
-    def probe(self) -> None:
+    def probe(self, uid: int) -> None:
         name = f"probe.{secrets.token_hex(6)}"
         tmpdir = self.tmpdir_of(name)
-        paths = [f"{tmpdir}/{name}", f"{self._own}/{name}"]
-        if os.getuid() == 0 and os.path.isdir(_SHARED_SPOOL):
-            paths.append(f"{_SHARED_SPOOL}/{name}")
+        paths = [f"{tmpdir}/{name}", self.start_of_paths(name, uid)]
         try:
             self._make_tmpdir(tmpdir, None)
             for path in paths:

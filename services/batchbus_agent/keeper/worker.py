@@ -114,7 +114,10 @@ class Worker:
                 self._files.remove(task)
                 return Done(task.attempt)
             case Probe():
-                self._files.probe()
+                uid = os.getuid()
+                with suppress(CannotStart):
+                    uid = find_owner(task.user).uid
+                self._files.probe(uid)
                 return Probed("")
 
     def _become(self, task: Start | Search | Deliver) -> Owner:

@@ -89,8 +89,8 @@ class WorkerPool:
 
     @property
     def has_workers(self) -> bool:
-        """But for those that were killed and have not died."""
-        return bool(self._waiting) or not all(worker.killed for worker in self.workers.values())
+        """But for those that were killed and have not died, unless a job's status is still to come from one."""
+        return bool(self._waiting) or any(worker.children or not worker.killed for worker in self.workers.values())
 
     def submit(self, task: Task) -> None:
         deadline = math.inf if task.attempt else time.monotonic() + _UNAWAITED_SECONDS

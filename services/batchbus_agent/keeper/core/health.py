@@ -13,6 +13,7 @@ class Health:
         self.scripts: NodeScripts | None = None  # None until the first orders.
         self.journal_trouble = ""
         self._start_trouble = ""
+        self._user = ""  # Whose job met it.
         self._probe_due = math.inf
         self._probing = False
         self._check_failure: str | None = None  # None until it is known.
@@ -31,8 +32,8 @@ class Health:
         else:
             self._check_failure, self._check_due = "", math.inf
 
-    def cannot_start_jobs(self, why: str, now: float) -> None:
-        self._start_trouble = why
+    def cannot_start_jobs(self, why: str, user: str, now: float) -> None:
+        self._start_trouble, self._user = why, user
         self._probe_due = min(self._probe_due, now + PROBE_SECONDS)
 
     def probed(self, trouble: str, now: float) -> None:
@@ -50,7 +51,7 @@ class Health:
         instructions: list[Instruction] = []
         if now >= self._probe_due and not self._probing:
             self._probing = True
-            instructions.append(Probe())
+            instructions.append(Probe(self._user))
         if self.scripts and now >= self._check_due and not self._checking:
             self._checking = self.scripts
             instructions.append(RunScript("health check", [self.scripts.health_check], self.scripts.timeout))

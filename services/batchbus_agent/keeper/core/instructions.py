@@ -126,8 +126,9 @@ class Tidy(BaseTask):
 
 
 class Probe(BaseTask):
-    """Tries what the start of any job needs of the node. The answer is Probed."""
+    """Tries what the start of a user's job needs of the node. The answer is Probed."""
 
+    user: str
     attempt: None = None
 
 

@@ -17,10 +17,8 @@ from batchbus_agent.keeper.core import events
 from batchbus_agent.keeper.core.delivery import delivery, output_of
 from batchbus_agent.keeper.core.indices import Indices
 from batchbus_agent.keeper.core.instructions import Deliver, Forget, Instruction, Join, Log, Look, Probe, Signal, Tidy
-from batchbus_agent.keeper.core.part import SHUTTING_DOWN, Context, Part, Step
+from batchbus_agent.keeper.core.part import SAMPLE_SECONDS, SHUTTING_DOWN, Context, Part, Step
 from batchbus_agent.keeper.core.record import Head, Job, Owner, Record
-
-_UNKILLABLE_LOOK_SECONDS = 1.0
 
 
 class Host(Struct, frozen=True):
@@ -53,7 +51,7 @@ class Machine:
         self._position = seen.position  # Of the latest orders.
         self._cpus, self._gpus = Indices(), Indices()
         self._paused = False
-        self._looked = 0.0
+        self._sampled = 0.0
         self._answer = ""
         self._fresh: list[tuple[Attempt, Outcome]] = []
         self._heartbeat_due = False
@@ -148,7 +146,7 @@ class Machine:
                 self._paused = event.paused
             case events.OldKeeperReported():
                 self._old_keeper_reported(event)
-        return self._settle(admit=isinstance(event, Orders | events.Tick))
+        return self._settle(admit=isinstance(event, (Orders, events.Tick)))
 
     def news(self, now: float) -> Report | None:
         """What should not wait for the next heartbeat."""
@@ -304,10 +302,12 @@ class Machine:
     def _tick(self) -> None:
         context = self._context
         context.instructions += context.health.due(context.now)
+        # All parts at once, as a look at any of them reads the whole table of processes.
+        sample = context.now >= self._sampled + SAMPLE_SECONDS
         for part in self.live.values():
-            part.tick()
-        if context.now >= self._looked + _UNKILLABLE_LOOK_SECONDS:
-            self._looked = context.now
+            part.tick(sample)
+        if sample:
+            self._sampled = context.now
             context.instructions += [Look(record) for record in self._unkillable.values()]
 
     def _seen_processes(self, event: events.Seen) -> None:

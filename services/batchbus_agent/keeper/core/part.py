@@ -37,8 +37,8 @@ START_SECONDS = 60.0  # For each step of a start.
 CLEANUP_SECONDS = 30.0  # For each step of a clean-up.
 HURRIED_SECONDS = 1.0  # For any step, once the part is wanted gone or its folder is known to hang.
 UNKILLABLE_SECONDS = 60.0
+SAMPLE_SECONDS = 0.5
 SHUTTING_DOWN = "the node is shutting down"
-_SAMPLE_SECONDS = 0.5
 _LONGEST_DETAIL = 500
 _KEEPER_KILLED = "its keeper was killed while it ran, so its exit status is not known"
 _JOURNAL_LOST = "its node lost its journal while it ran, so its exit status is not known"
@@ -97,7 +97,6 @@ class Part:
         self._since = context.now  # The start of the step.
         self.giving_up = False
         self._hung = False
-        self._sampled = context.now - _SAMPLE_SECONDS / 2
         self._kill_at = math.inf
         self._killed_at = math.inf  # When it first was.
         self._exit: Outcome | None = None  # Of its first process. The slot is kept until the rest have ended.
@@ -181,7 +180,7 @@ class Part:
     def prologue_ended(self, event: events.ScriptEnded) -> None:
         assert self.job
         if not event.began:
-            self._context.health.cannot_start_jobs(event.failure, self._context.now)
+            self._context.health.cannot_start_jobs(event.failure, self.record.user, self._context.now)
             self.turn_away(event.failure)
         elif self._was_cut_short(event):
             self.turn_away(SHUTTING_DOWN)
@@ -218,7 +217,7 @@ class Part:
             return
         self.record.spawned = False
         if cause == "turned_away":
-            self._context.health.cannot_start_jobs(detail[:_LONGEST_DETAIL], self._context.now)
+            self._context.health.cannot_start_jobs(detail[:_LONGEST_DETAIL], self.record.user, self._context.now)
             self.turn_away(detail)
         else:
             self._close(Outcome(cause, NOT_STARTED_STATUS, detail[:_LONGEST_DETAIL]))
@@ -334,11 +333,11 @@ class Part:
         if self.record.terms.stop:
             self._tell(Look(self.record))
 
-    def tick(self) -> None:
+    def tick(self, sample: bool) -> None:
         record, step, now = self.record, self.step, self._context.now
         if step is Step.PROCESSES:
             urgent = record.stopping or self._exit or limits.walltime_passed(record, now)
-            if urgent or now >= self._sampled + _SAMPLE_SECONDS:
+            if urgent or (sample and now >= self._since + SAMPLE_SECONDS / 2):
                 self._tell(Look(record))
         elif step is Step.TERMS:
             self._follow_when_ready()
@@ -355,7 +354,8 @@ class Part:
             adopted = self.job and self.job.launch.adopt
             return HURRIED_SECONDS if self._reason_to_go() and not adopted else START_SECONDS
         if self.step in _CLEANUP_TASKS:
-            return HURRIED_SECONDS if self._hung or self.record.terms.kill else CLEANUP_SECONDS
+            turned_away = self.record.outcome and self.record.outcome.cause == "turned_away"
+            return HURRIED_SECONDS if turned_away or self._hung or self.record.terms.kill else CLEANUP_SECONDS
         return math.inf
 
     def _reason_to_go(self) -> Outcome | None:
@@ -382,7 +382,6 @@ class Part:
         record, now = self.record, self._context.now
         if self.step is not Step.PROCESSES:
             return
-        self._sampled = now
         self._note_usage(event.usage)
         self._handles_sigterm = self._handles_sigterm or event.handles_sigterm
         leader_gone = not event.alive or (record.session and not event.leader_alive)
