@@ -50,7 +50,7 @@ class _Handle(Struct, eq=False):
     pid: int
     connection: Connection
     tickets: int
-    ticket_slot: int | None  # None once it is to get no more tasks.
+    ticket_slot: int | None  # The end of that pipe that we write to. None once it is to get no more tasks.
     progressed: float
     entries: deque[_Entry]  # Those that it has not answered.
     user: str = ""  # Whom it has become, if not the keeper's own.

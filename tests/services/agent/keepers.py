@@ -226,8 +226,8 @@ class Keeper:
 
 def limits(**seconds):
     """A prelude that shortens the keeper's patience."""
-    lines = [f"part.{name} = {value}" for name, value in seconds.items()]
-    return "\n".join(["from batchbus_agent.keeper.core import part", *lines]) + "\n"
+    lines = [f"patience.{name} = {value}" for name, value in seconds.items()]
+    return "\n".join(["from batchbus_agent.keeper.core import patience", *lines]) + "\n"
 
 
 def on_boot(name):

@@ -13,7 +13,7 @@ from batchbus.messages.lineage import Mark
 from batchbus.messages.node_protocol import Attempt, Orders, Report, RunLimits
 from batchbus.model.job import Outcome
 from batchbus.model.life_cycle import Phase
-from batchbus_agent.keeper.core import events
+from batchbus_agent.keeper.core import cleanup, events, setup, steps, supervision
 from batchbus_agent.keeper.core.delivery import delivery, output_of
 from batchbus_agent.keeper.core.indices import Indices
 from batchbus_agent.keeper.core.instructions import Deliver, Forget, Instruction, Join, Log, Look, Probe, Signal, Tidy
@@ -92,8 +92,8 @@ class Machine:
             self._gpus.hold(record.gpus)
             part = self.live[record.attempt] = Part(self._context, record)
             if record.attempt in ready:
-                part.take_over(*ready[record.attempt])
-            part.resume(record.attempt in children)
+                part.job, part.owner = ready[record.attempt]
+            steps.resume(part, record.attempt in children)
         return self._settle()
 
     def sweep(self, records: Iterable[Record]) -> list[Instruction]:
@@ -110,13 +110,13 @@ class Machine:
         context.now = now
         match event:
             case events.Prepared():
-                self.live[event.attempt].prepared(event)
+                setup.prepared(self.live[event.attempt], event)
             case events.Started():
-                self.live[event.attempt].started(event)
+                setup.started(self.live[event.attempt], event)
             case events.Exited() if event.attempt in self.live:
-                self.live[event.attempt].exited(event)
+                supervision.exited(self.live[event.attempt], event)
             case events.Done() if event.attempt:
-                self.live[event.attempt].done()
+                cleanup.done(self.live[event.attempt])
             case events.Seen():
                 self._seen_processes(event)
             case Orders():
@@ -124,15 +124,15 @@ class Machine:
             case events.Tick():
                 self._tick()
             case events.NotStarted():
-                self.live[event.attempt].not_started(event.cause, event.detail)
+                setup.not_started(self.live[event.attempt], event.cause, event.detail)
             case events.Found():
-                self.live[event.attempt].found(event)
+                setup.found(self.live[event.attempt], event)
             case events.ScriptEnded():
                 self._script_ended(event)
             case events.Abandoned(task=Probe()):
                 context.health.probed(event.error or f"{context.tmpdir} or the spool does not answer", now)
             case events.Abandoned() if event.task.attempt:
-                self.live[event.task.attempt].abandoned(event)
+                steps.abandoned(self.live[event.task.attempt], event)
             case events.Probed():
                 context.health.probed(event.trouble, now)
             case events.JournalChanged():
@@ -215,7 +215,7 @@ class Machine:
         for job in _jobs_in(orders):
             attempt = job.launch.attempt
             if attempt in self.live:
-                self.live[attempt].follow(job.launch.terms)
+                steps.follow(self.live[attempt], job.launch.terms)
             elif attempt not in self._results:
                 self._take(job)
         self._follow(orders.terms)
@@ -228,7 +228,7 @@ class Machine:
         for attempt, terms in changes:
             part = self.live.get(attempt)
             if part and part.step is not Step.NOTHING:
-                part.follow(terms)
+                steps.follow(part, terms)
 
     def _take(self, job: Job) -> None:
         """It is not in the journal while it waits for room. If it is lost, the order comes again."""
@@ -248,7 +248,7 @@ class Machine:
             # Whatever is left of it is using its share already.
             self._begin(part, job.amount("ncpus"), job.amount("ngpus"))
         elif launch.terms.stop:
-            part.stop_unbegun()
+            cleanup.close(part, Outcome("stopped"))
         else:
             self._queued[attempt] = part
 
@@ -262,9 +262,9 @@ class Machine:
             cpus = part.job.amount("ncpus") if self._cpus.count else 0
             gpus = part.job.amount("ngpus") if self._gpus.count else 0
             if health:
-                part.turn_away(health)
+                setup.turn_away(part, health)
             elif cpus > self._cpus.count or gpus > self._gpus.count:
-                part.turn_away(f"the node has only {self._cpus.count} cpus and {self._gpus.count} GPUs")
+                setup.turn_away(part, f"the node has only {self._cpus.count} cpus and {self._gpus.count} GPUs")
             elif self._cpus.has_room_for(cpus) and self._gpus.has_room_for(gpus):
                 del self._queued[attempt]
                 self._begin(part, cpus, gpus)
@@ -272,7 +272,7 @@ class Machine:
     def _begin(self, part: Part, cpus: int, gpus: int) -> None:
         part.record.cpus = self._cpus.take(cpus)
         part.record.gpus = self._gpus.take(gpus) if gpus else ()
-        part.begin()
+        setup.begin(part)
 
     def _settle(self, admit: bool = False) -> list[Instruction]:
         context = self._context
@@ -305,7 +305,7 @@ class Machine:
         # All parts at once, as a look at any of them reads the whole table of processes.
         sample = context.now >= self._sampled + SAMPLE_SECONDS
         for part in self.live.values():
-            part.tick(sample)
+            steps.tick(part, sample)
         if sample:
             self._sampled = context.now
             context.instructions += [Look(record) for record in self._unkillable.values()]
@@ -319,15 +319,15 @@ class Machine:
                 del self._unkillable[event.attempt]
                 self._context.instructions.append(Tidy(None, record.tmpdir, record.files, record.tracking_id))
         elif event.attempt in self.live:
-            self.live[event.attempt].seen(event)
+            supervision.seen(self.live[event.attempt], event)
 
     def _script_ended(self, event: events.ScriptEnded) -> None:
         if event.attempt is None:
             self._context.health.checked(event.failure, event.began, self._context.now)
         elif event.kind == "prologue":
-            self.live[event.attempt].prologue_ended(event)
+            setup.prologue_ended(self.live[event.attempt], event)
         else:
-            self.live[event.attempt].epilogue_ended(event)
+            cleanup.epilogue_ended(self.live[event.attempt], event)
 
     def _old_keeper_reported(self, event: events.OldKeeperReported) -> None:
         parts = {attempt: part for attempt, part in self.live.items() if part.step is Step.OLD_KEEPER}
@@ -337,7 +337,7 @@ class Machine:
                 record.session, record.cput, record.mem = status.session, status.cput, status.mem
         for attempt, outcome in event.results:
             if attempt in parts:
-                parts.pop(attempt).old_keeper_gave(outcome)
+                cleanup.old_keeper_gave(parts.pop(attempt), outcome)
 
     def _move_to(self, store: str, keep: list[tuple[Attempt, RunLimits]] | None) -> None:
         """A restored store, which will give out again the numbers of attempts that it does not know."""
