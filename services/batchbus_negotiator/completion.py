@@ -29,7 +29,7 @@ def setback_in(outcome: Outcome, node: str) -> Setback | None:
         case "turned_away" if outcome.fault:
             return Setback("prologue", node, outcome.detail[:500])
         case "turned_away" | "start_failed" | "not_started":
-            return Setback(outcome.cause, node, outcome.detail[:500])
+            return Setback(outcome.cause, node, outcome.detail[:500], outcome.passing)
         case "interrupted":
             return Setback("shutdown", node)
     return None

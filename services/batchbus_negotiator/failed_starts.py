@@ -1,5 +1,7 @@
 """Tells a job that cannot start from a node that cannot start jobs, by trying the job on another node."""
 
+import math
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -14,6 +16,7 @@ from batchbus.state.avoidance import MOST_STARTS_FOR_A_TRIAL
 _MOST_NODES = 5
 _MOST_STARTS = 20
 _TURNED_AWAY_FREELY = 2  # A keeper that turns a job away says that it is sick, and gets no more until it is well.
+_PASSING_WAITS = (5, 15, 40, 120, 420, 1200, 1800)  # Seconds. An hour in all.
 _PROOFS = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 600
 _MOST_SUSPECTS = 50
@@ -45,7 +48,7 @@ class FailedStarts:
     def retry(self, job: Job, setback: Setback) -> Retry | None:
         """How the job is to wait again, or None if it has had its chances."""
         before = job.retry or Retry(setback)
-        retry = replace(before, setback=setback, failed_starts=before.failed_starts + 1)
+        retry = replace(before, setback=setback, failed_starts=before.failed_starts + 1, not_before=0)
         if setback.cause == "not_started" or retry.failed_starts >= _MOST_STARTS:
             return None
         node = self._state.nodes[setback.node]
@@ -61,6 +64,9 @@ class FailedStarts:
             # One other node is worth a wait even if it is away. After two have failed, the fault is likely the job's.
             if fits_one_day(self._state, job, avoid, in_service=len(retry.failed_on) > 1 or bool(avoid[1:])):
                 return replace(retry, avoid=avoid)
+        if setback.passing and retry.failed_starts <= len(_PASSING_WAITS):
+            wait = _PASSING_WAITS[retry.failed_starts - 1]
+            return replace(retry, avoid=(), not_before=math.ceil(self._transaction.now + wait))
         node_at_fault = node.failing is not None and retry.failed_starts <= MOST_STARTS_FOR_A_TRIAL
         return replace(retry, avoid=()) if node_at_fault or setback.cause == "turned_away" else None
 

@@ -39,8 +39,8 @@ def script_baseline():
         return 1000 / seconds(lambda: subprocess.run(line, shell=True, check=True, env=environment))
 
 
-def rate(jobs):
-    with tempfile.TemporaryDirectory() as folder, Cluster(folder, nodes=["n1:ncpus=64"]) as cluster:
+def rate(jobs, **env):
+    with tempfile.TemporaryDirectory() as folder, Cluster(folder, nodes=["n1:ncpus=64"], **env) as cluster:
         (cluster.work / "jobs.jsonl").write_text("\n".join(map(json.dumps, jobs)))
 
         def run():

@@ -1,8 +1,6 @@
 """From this format on, a cluster is upgraded one process at a time, under load."""
 
 import asyncio
-import os
-import sys
 
 import pytest
 
@@ -11,7 +9,7 @@ from batchbus.messages.formats import FORMAT
 from batchbus_admin.launcher.server_binary import find_server
 from tests.cluster import Cluster, alive, until
 from tests.next_release import NEXT_FORMAT, install_next
-from tests.released import install_release
+from tests.released import install_release, why_not
 
 CORE = ("negotiator", "aggregator", "planner", "router")
 
@@ -55,9 +53,7 @@ async def test_a_rolling_upgrade_loses_nothing_and_the_format_rises_once_all_can
         assert f"has format {NEXT_FORMAT}, and this batchbus reads up to format {FORMAT}: upgrade it" in refused
 
 
-@pytest.mark.skipif(
-    sys.version_info >= (3, 13) or not hasattr(os, "memfd_create"), reason="0.1.0 runs no job on this Python"
-)
+@pytest.mark.skipif(bool(why_not()), reason=why_not())
 def test_the_step_from_0_1_0_stops_the_services_and_no_job(tmp_path):
     released = install_release(tmp_path / "released")
     nodes = ("n1:ncpus=4:ngpus=2", "n2:ncpus=4:ngpus=2")

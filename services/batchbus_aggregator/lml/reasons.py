@@ -18,6 +18,7 @@ _WORDS: dict[type, str] = {
     pending_reasons.NotInProject: "InvalidAccount",
     pending_reasons.NoMatch: "BadConstraints",
     pending_reasons.BehindTopJob: "Priority",
+    pending_reasons.RetryLater: "BeginTime",
     pending_reasons.NotBegun: "Reservation",
     pending_reasons.ReservationFull: "Resources",
     pending_reasons.Reserved: "ReqNodeNotAvail",

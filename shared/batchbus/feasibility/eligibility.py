@@ -35,6 +35,7 @@ from batchbus.feasibility.pending_reasons import (
     Reason,
     ReservationFull,
     Reserved,
+    RetryLater,
     SiteRequirements,
     Starting,
     TooIntricate,
@@ -55,6 +56,9 @@ def own_obstacle(job: Job, now: float) -> JobReason | None:
         return Depends(next(iter(job.unmet)), len(job.unmet))
     if job.spec.start_after > now:
         return NotBefore(job.spec.start_after)
+    retry = job.next_retry
+    if retry and retry.not_before > now:
+        return RetryLater(retry.not_before, retry.setback)
     if job.members and job.spec.array and 0 < job.spec.array.max_running <= len(job.members.running):
         return ArrayFull(job.spec.array.max_running)
     return None

@@ -35,6 +35,11 @@ class NotBefore(Struct, frozen=True):
     time: int
 
 
+class RetryLater(Struct, frozen=True):
+    time: int
+    setback: Setback
+
+
 class ArrayFull(Struct, frozen=True):
     limit: int
 
@@ -150,7 +155,7 @@ class AfterFailedStart(Struct, frozen=True):
     setback: Setback
 
 
-JobReason = OnHold | Depends | NotBefore | ArrayFull
+JobReason = OnHold | Depends | NotBefore | RetryLater | ArrayFull
 LimitReason = QueueGone | QueueStopped | NotBegun | NotInProject | OverQuota | SiteRequirements
 RoomReason = (
     PoolShort | NoMatch | NoNodes | NodesAway | NoRoom | TooIntricate | BehindTopJob | Reserved | ReservationFull
@@ -208,6 +213,8 @@ def in_words(reason: Reason, catalog: Catalog) -> str:
             return f"{in_words(inner, catalog)}; it is to try another node, as {printable(setback.in_words())}"
         case NotBefore(moment):
             text = f"its start time is {clock(moment)}"
+        case RetryLater(moment, setback):
+            text = f"it is tried again at {clock(moment)}, as {printable(setback.in_words())}"
         case ArrayFull(limit):
             text = f"the array already runs its limit of {limit} members"
         case QueueGone(queue):

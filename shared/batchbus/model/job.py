@@ -148,6 +148,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True, gc=False):
     mem: Count = 0
     fault: Remark = ""  # Why its node must go offline until a manager puts it back.
     resource: Remark = ""  # The one whose limit it passed.
+    passing: bool = False  # A start failed on a broken mount or the like, which may be mended soon.
     setback: Setback | None = None  # What ended it, if a node's trouble did.
 
     @property

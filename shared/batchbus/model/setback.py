@@ -24,6 +24,7 @@ class Setback(Struct, frozen=True, omit_defaults=True):
     cause: SetbackCause
     node: str
     detail: str = ""  # The keeper's own words, or the manager who removed the node.
+    passing: bool = False  # As in Outcome.
 
     def in_words(self) -> str:
         match self.cause:
@@ -48,3 +49,4 @@ class Retry(Struct, frozen=True, omit_defaults=True):
     failed_starts: int = 0
     failed_on: tuple[str, ...] = ()
     avoid: tuple[str, ...] = ()  # The nodes that it is kept off.
+    not_before: int = 0  # If it has no other node to try.

@@ -137,6 +137,20 @@ def test_a_node_that_turns_jobs_away_for_a_while_costs_none_even_if_it_is_the_on
     assert site.job(job.id).exit_status == 0
 
 
+@pytest.mark.parametrize("array", [(), ("-J", "1-2")])
+def test_a_job_with_no_other_node_waits_for_a_broken_mount_but_not_for_ever(array):
+    site, stale = cluster(1), Outcome("start_failed", detail="Stale file handle: /data", passing=True)
+    number = site.qsub(*array)
+    site.end_all(list(site.state.running.values()), stale)
+    assert site.running == [] and site.page().jobs[0].reason == "RetryLater"
+    site.advance(5)
+    began = site.now
+    while number in site.state.jobs:
+        site.end_all(list(site.state.running.values()), stale)
+        site.advance(5)
+    assert 3500 < site.now - began < 3700
+
+
 def test_one_member_that_cannot_start_keeps_no_other_off_any_node():
     site = cluster(3)
     number = site.qsub("-J", "1-30")
