@@ -5,6 +5,7 @@ the tasks behind it are taken back and spread over new workers. A worker reaps t
 exits those that still run pass to the keeper.
 """
 
+import itertools
 import math
 import os
 import socket
@@ -31,11 +32,13 @@ _IDLE_SECONDS = 1.0
 _EXIT_SECONDS = 5.0
 _UNAWAITED_SECONDS = 600.0  # For a task that no part will give up on.
 _MOST_SPREAD = 32
+# A worker spends much of its time waiting for an exec or the disk, so a backlog is shared.
+_SHARED_BACKLOG, _WORKERS_A_BACKLOG = 4, 2
 _MOST_DEATHS = 10  # Of workers, at one task. A job can kill all of its owner's processes.
 _ANSWERS: msgspec.msgpack.Decoder[TaskAnswer | Exit] = msgspec.msgpack.Decoder(TaskAnswer | Exit)
 _ENCODER = msgspec.msgpack.Encoder()
-# Whom its worker becomes, and whether it is part of a clean-up, which must not delay a start.
-_Lane = tuple[Owner | str | None, bool]
+# Whom its worker becomes, whether it is for clean-ups, which must not delay a start, and a number.
+_Lane = tuple[Owner | str | None, bool, int]
 
 
 class _Entry(Struct, eq=False, gc=False):
@@ -77,6 +80,7 @@ class WorkerPool:
         self._on_exit = on_exit
         self._current: dict[_Lane, _Handle] = {}
         self._waiting: dict[_Lane, deque[_Entry]] = {}
+        self._turns = itertools.cycle(range(_WORKERS_A_BACKLOG))
 
     @property
     def busy(self) -> bool:
@@ -157,10 +161,17 @@ class WorkerPool:
                     self._on_exit(Exit(child, None))  # It was killed between reaping this and telling us.
 
     def _queue(self, entry: _Entry) -> None:
-        lane = runs_as(entry.task), not isinstance(entry.task, Prepare | Start)
+        owner, cleanup = runs_as(entry.task), not isinstance(entry.task, (Prepare, Start))
+        lane = owner, cleanup, 0
+        if self._backlog(lane) >= _SHARED_BACKLOG:
+            lane = owner, cleanup, next(self._turns)
         if lane not in self._waiting:
             self._waiting[lane] = deque()
         self._waiting[lane].append(entry)
+
+    def _backlog(self, lane: _Lane) -> int:
+        worker = self._current.get(lane)
+        return len(self._waiting.get(lane, ())) + (len(worker.entries) if worker else 0)
 
     def _fork_for(self, entries: deque[_Entry]) -> _Handle | None:
         """If there can be no worker, a start fails at once, and a clean-up stays in `entries` for a later try."""

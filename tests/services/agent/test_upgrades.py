@@ -11,10 +11,10 @@ import pytest
 
 from batchbus.model.life_cycle import Phase
 from batchbus_agent import ipc
-from tests.cluster import ROOT, alive, until
+from tests.cluster import alive, until
+from tests.released import install_release
 from tests.services.agent.keepers import WAITS, on_boot
 
-RELEASE = "64a86f1"
 SAMPLE = Path(__file__).with_name("journal-0.1.0")
 
 
@@ -111,17 +111,8 @@ def test_a_journal_of_the_release_opens_whole(unstarted, rebooted):
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
-    archive = subprocess.run(f"git archive {RELEASE} shared services", shell=True, cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        assert not os.environ.get("CI"), f"commit {RELEASE} is not in this clone"
-        pytest.skip("it needs the history, to take release 0.1.0 from")
-    folder = tmp_path_factory.mktemp("release")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return {
-        "module": "batchbus_agent.keeper",
-        "address": "keeper.sock",
-        "PYTHONPATH": f"{folder}/shared:{folder}/services",
-    }
+    environment = install_release(tmp_path_factory.mktemp("release"))
+    return {"module": "batchbus_agent.keeper", "address": "keeper.sock"} | environment
 
 
 def test_jobs_that_the_release_left_running_end_with_their_own_status_while_the_node_takes_new_ones(unstarted, release):
