@@ -14,7 +14,8 @@ from batchbus.bus.connection import Bus
 from batchbus.ids import format_id
 from batchbus.messages import subjects
 from batchbus.messages.channel_grant import Grant, OutputFile
-from batchbus.model.job import Job, Spec, output_path
+from batchbus.model.job import Job, Spec
+from batchbus.model.output_paths import output_path
 from batchbus.refusal import Code, Refused
 from batchbus.service.rpc import Caller
 from batchbus_aggregator.follower import Follower

@@ -16,8 +16,9 @@ from batchbus.feasibility.node_trouble import with_own_trouble, with_shared_trou
 from batchbus.feasibility.pending_reasons import Depends, NotKnown, Reason, ServiceDown, in_words, is_hopeless, name_of
 from batchbus.ids import WHOLE, format_id, format_indices
 from batchbus.model.catalog import Queue
-from batchbus.model.job import Blob, Job, Kind, Outcome, Run, Spec, output_path
+from batchbus.model.job import Blob, Job, Kind, Outcome, Run, Spec
 from batchbus.model.node import Node
+from batchbus.model.output_paths import output_path
 from batchbus.model.request import Chunk, Request
 from batchbus.model.resources import resource_list
 from batchbus.pbs.job_option_table import AS_IN_SPEC

@@ -13,7 +13,8 @@ from batchbus.feasibility.eligibility import never_runs
 from batchbus.feasibility.pending_reasons import in_words
 from batchbus.ids import format_id
 from batchbus.messages.job_batch import Bundle, Packer
-from batchbus.model.job import INDEX_MARK, Blob, Job, Origin, Spec, members_share_output
+from batchbus.model.job import Blob, Job, Origin, Spec
+from batchbus.model.output_paths import INDEX_MARK, members_share_output
 from batchbus.model.resources import resource_list
 from batchbus.pbs.directives import DEFAULT_PREFIX, Directives, clean_script, read_directives
 from batchbus.pbs.job_option_table import LOCAL_FIELDS

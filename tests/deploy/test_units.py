@@ -36,6 +36,7 @@ DIRECTIVES = {
         "StateDirectory",
         "StateDirectoryMode",
         "TasksMax",
+        "TimeoutStopSec",
         "TimeoutStartSec",
         "Type",
         "User",

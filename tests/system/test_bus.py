@@ -142,9 +142,10 @@ MALFORMED = [
 
 @pytest.mark.parametrize("verb", VERBS)
 async def test_a_malformed_message_gets_an_answer_that_names_the_cause(cluster, verb):
+    subject = f"{verb}.n1" if verb == "channel" else verb
     async with connected(cluster.credential(f"user-{ME}")) as bus:
         for message in MALFORMED:
-            error = json.loads(await bus.request(f"{bus.credential.requests}.{verb}", message, 30))["error"]
+            error = json.loads(await bus.request(f"{bus.credential.requests}.{subject}", message, 30))["error"]
             assert error["code"] in ("bad_message", "too_large") and error["message"]
 
 

@@ -124,6 +124,7 @@ def test_a_user_cannot_read_anothers_script_environment_or_output(lab, people):
     output.parent.chmod(0o1777)
     job_id = alice.run(lab, "qsub", "-v", "TOKEN=SECRET", "-o", output, input=script).stdout.strip()
     process = started(alice, "read")
+    output = output.with_suffix(".running")
     assert output.read_text() == "SECRET\n"
     for path in (*(alice.home / "paths").read_text().split(), output, f"/proc/{process.pid}/environ"):
         assert "Permission denied" in bob.run(lab, "cat", path, status=1).stderr
@@ -175,7 +176,7 @@ def test_a_path_that_a_user_names_is_touched_only_with_their_rights(lab, people,
     }.get(field, {field: f"{closed}/file"})
     (job_id,) = people.bob.ask(lab, "submit", {"jobs": [{"command": ["true"]} | job]})["ids"]
     ended = lab.finished(job_id)
-    assert (ended["Exit_status"], ended["run_count"]) == (-1, 1) and "Permission denied" in ended["comment"]
+    assert (ended["Exit_status"], ended["run_count"]) == (-1, 2) and "Permission denied" in ended["comment"]
     assert (closed / "file").read_text() == "#!/bin/sh\n"
 
 

@@ -26,7 +26,7 @@ from tests.meddling import Meddling
         ("gate", "batchbus.service.runtime:run_service", "gate keeps failing"),
         (
             "keeper",
-            "batchbus_agent.keeper.attempts:Attempts.__init__",
+            "batchbus_agent.keeper.core.machine:Machine.__init__",
             "agent-n1 keeps failing: its keeper does not start",
         ),
     ],

@@ -171,7 +171,7 @@ def test_a_full_disk_gives_refusals_and_the_cluster_goes_on_once_there_is_room(t
     with Cluster(small_disk, **more) as cluster:
         cluster.work = tmp_path
         running = cluster.shell(WAITS)
-        until((tmp_path / "STDIN.o1").exists)
+        until((tmp_path / "STDIN.o1.running").exists)
         with suppress(OSError), open(small_disk / "filler", "wb", buffering=0) as filler:
             while True:
                 filler.write(bytes(1 << 16))

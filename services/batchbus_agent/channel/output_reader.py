@@ -17,7 +17,7 @@ from batchbus.messages.api.base import Problem
 from batchbus.messages.api.channel import CHUNK_BYTES
 from batchbus.messages.api.logs import CHECKED_BYTES, LogPosition
 from batchbus.messages.channel_grant import OutputFile
-from batchbus.model.job import RUNNING_SUFFIX, output_path
+from batchbus.model.output_paths import RUNNING_SUFFIX, output_path
 from batchbus.refusal import Code, Refused
 from batchbus_agent.keeper.users import CannotStart, User, find_user
 

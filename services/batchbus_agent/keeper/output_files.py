@@ -8,7 +8,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from batchbus.model.job import RUNNING_SUFFIX, Spec, output_path
+from batchbus.model.job import Spec
+from batchbus.model.output_paths import RUNNING_SUFFIX, output_path
 from batchbus_agent.keeper.core.instructions import Deliver
 from batchbus_agent.keeper.core.record import Output
 
@@ -73,7 +74,7 @@ def _streams(output: Output, home: str) -> dict[Letter, _Stream]:
         if path == os.devnull:
             continue
         path = os.path.join(home, path)
-        if os.path.isdir(path):
+        if (spec.stdout if letter == "o" else spec.stderr) and os.path.isdir(path):
             spec = replace(spec, stdout=f"{path}/", stderr=f"{path}/")
             path = output_path(spec, output.workdir, output.job_id, letter)
         shared = bool(spec.array) and output_path(spec, "", "1[1]", letter) == output_path(spec, "", "1[2]", letter)

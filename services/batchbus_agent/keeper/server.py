@@ -22,8 +22,8 @@ log = structlog.get_logger()
 _TICK_SECONDS = 0.1
 _FIRST_AGENT_SECONDS = 10
 # Each report costs every service a round, so while more results are on their way they are gathered.
-_RESULTS_AT_ONCE = 24
-_GATHER_SECONDS = 0.02
+_RESULTS_AT_ONCE = 32
+_GATHER_SECONDS = 0.05
 _REST_SECONDS_A_TASK, _LONGEST_REST_SECONDS = 0.0002, 0.008
 _ORDERS = msgspec.msgpack.Decoder(Orders)
 

@@ -15,7 +15,7 @@ import msgspec
 
 from batchbus.ids import WHOLE, format_id
 from batchbus.model.request import Request
-from batchbus_agent.keeper.core.events import NotStarted, Started
+from batchbus_agent.keeper.core.events import NotStarted, Started, StartFailure
 from batchbus_agent.keeper.core.instructions import Start
 from batchbus_agent.keeper.core.record import Owner, Record
 from batchbus_agent.keeper.files import NODE_FILE, SCRIPT_FILE
@@ -30,6 +30,7 @@ _NODE_VARIABLES = {name: os.environ[name] for name in ("TZ",) if name in os.envi
 # A job that submits with -V must not hand these down to a job that is not in an array.
 _MEMBER_VARIABLES = ("PBS_ARRAY_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID")
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+_BROKEN_MOUNT = (errno.ESTALE, errno.EIO, errno.ENOTCONN, errno.ECONNABORTED, errno.EHOSTDOWN, errno.ETIMEDOUT)
 _OUT_OF_RESOURCES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
@@ -50,7 +51,8 @@ def spawn(task: Start, cgroup: int | None, commit: Callable[[], None], opened: l
         if error.errno in _OUT_OF_RESOURCES and not (error.filename and "pvmem" in task.job.request.resources):
             return NotStarted(task.attempt, "turned_away", cannot_fork(error))
         detail = f"{error.strerror}: {error.filename}" if error.filename else str(error)
-        return NotStarted(task.attempt, "not_started" if error.errno == errno.E2BIG else "start_failed", detail)
+        cause: StartFailure = "not_started" if error.errno == errno.E2BIG else "start_failed"
+        return NotStarted(task.attempt, cause, detail, error.errno in _BROKEN_MOUNT)
 
 
 def _spawn(task: Start, cgroup: int | None, commit: Callable[[], None], opened: list[int]) -> int:

@@ -32,13 +32,14 @@ _IDLE_SECONDS = 1.0
 _EXIT_SECONDS = 5.0
 _UNAWAITED_SECONDS = 600.0  # For a task that no part will give up on.
 _MOST_SPREAD = 32
-# A worker spends much of its time waiting for an exec or the disk, so a backlog is shared.
+# A worker spends much of its time waiting for an exec, so a backlog of jobs' tasks is shared.
 _SHARED_BACKLOG, _WORKERS_A_BACKLOG = 4, 2
 _MOST_DEATHS = 10  # Of workers, at one task. A job can kill all of its owner's processes.
 _ANSWERS: msgspec.msgpack.Decoder[TaskAnswer | Exit] = msgspec.msgpack.Decoder(TaskAnswer | Exit)
 _ENCODER = msgspec.msgpack.Encoder()
-# Whom its worker becomes, whether it is for clean-ups, which must not delay a start, and a number.
-_Lane = tuple[Owner | str | None, bool, int]
+# Whom its worker becomes, its kind of task, and a number. Tidying and probes must delay no job.
+_Lane = tuple[Owner | str | None, str, int]
+_KINDS: dict[type, str] = {Prepare: "job", Start: "job", Deliver: "job", Tidy: "tidy"}
 
 
 class _Entry(Struct, eq=False, gc=False):
@@ -88,8 +89,8 @@ class WorkerPool:
 
     @property
     def depth(self) -> int:
-        """The most tasks that any worker which is not stalled has yet to do."""
-        return max((len(worker.entries) for worker in self._current.values()), default=0)
+        """The most tasks, of those that a job waits for, that any worker which is not stalled has yet to do."""
+        return max((len(worker.entries) for lane, worker in self._current.items() if lane[1] != "tidy"), default=0)
 
     @property
     def has_workers(self) -> bool:
@@ -161,10 +162,10 @@ class WorkerPool:
                     self._on_exit(Exit(child, None))  # It was killed between reaping this and telling us.
 
     def _queue(self, entry: _Entry) -> None:
-        owner, cleanup = runs_as(entry.task), not isinstance(entry.task, (Prepare, Start))
-        lane = owner, cleanup, 0
-        if self._backlog(lane) >= _SHARED_BACKLOG:
-            lane = owner, cleanup, next(self._turns)
+        owner, kind = runs_as(entry.task), _KINDS.get(type(entry.task), "other")
+        lane = owner, kind, 0
+        if kind == "job" and self._backlog(lane) >= _SHARED_BACKLOG:
+            lane = owner, kind, next(self._turns)
         if lane not in self._waiting:
             self._waiting[lane] = deque()
         self._waiting[lane].append(entry)

@@ -1,7 +1,5 @@
 """A job: what was submitted, and what has become of it."""
 
-import os
-import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -36,8 +34,6 @@ JobKey = tuple[int, int]  # The job's number, and its index or WHOLE.
 Payer = tuple[str, str, str]  # A user, a project and a queue.
 # A user, a project, a request, of which equal ones are one object, and the nodes to avoid.
 Kind = tuple[str, str, int, tuple[str, ...]]
-INDEX_MARK = "^array_index^"
-RUNNING_SUFFIX = ".running"  # Of an output file, until its job has ended.
 GRACE_SECONDS = 10.0  # Between SIGTERM and SIGKILL.
 # A job with no walltime is planned for as if it had this one.
 NO_LIMIT = 1e12
@@ -286,7 +282,7 @@ class Job(Struct, eq=False, gc=False):
 
     @property
     def avoid(self) -> tuple[str, ...]:
-        retry = self.next_retry
+        retry = self.next_retry if self.members else self.retry
         return retry.avoid if retry else ()
 
     @property
@@ -334,34 +330,3 @@ class Job(Struct, eq=False, gc=False):
         if self.holds or self.unmet:
             return "H"
         return "W" if self.spec.start_after > now else "Q"
-
-
-def output_path(spec: Spec, workdir: str, job_id: str, letter: Literal["o", "e"]) -> str:
-    """Where PBS would put a job's stdout or stderr. A relative result starts from the owner's home."""
-    path = spec.stdout if letter == "o" else spec.stderr
-    if path == os.devnull:
-        return path
-    number, _, index = job_id.partition(".")[0].removesuffix("]").partition("[")
-    index = index or (INDEX_MARK if spec.array else "")
-    suffix = f"-{index}" if spec.array and spec.array.index_suffix else ""
-    if not path:
-        folder = "" if letter in spec.keep and "d" not in spec.keep else spec.directory or workdir
-        return os.path.join(folder, f"{spec.name}.{letter}{number}" + (suffix or (f".{index}" if index else "")))
-    if path.endswith("/"):
-        path += f"{job_id}.{'OU' if letter == 'o' else 'ER'}"
-    elif not path.startswith("/dev/"):
-        path += suffix
-    if "$" in path:
-        known = {"JOBID": job_id, "JOBNAME": spec.name, "ARRAYID": index, "ARRAY_INDEX": index, "O_WORKDIR": workdir}
-        names = "|".join(known)
-        path = re.sub(rf"\$PBS_({names})|\$\{{PBS_({names})\}}", lambda match: known[match[1] or match[2]], path)
-    return os.path.join(spec.directory or workdir, path.replace(INDEX_MARK, index) if index else path)
-
-
-def members_share_output(spec: Spec) -> str | None:
-    """A path that every member of an array would write to, if there is one."""
-    for letter in ("o", "e") if spec.array else ():
-        first, second = (output_path(spec, "", f"1[{index}]", letter) for index in (1, 2))
-        if first == second and not first.startswith("/dev/") and spec.join[1:] != letter:
-            return first
-    return None

@@ -51,8 +51,7 @@ class Node(Struct, eq=False):
 
     @property
     def in_service(self) -> bool:
-        paused = self.failing is not None and not self.failing.on_trial
-        return not (self.offline or self.fault or self.health or paused)
+        return not (self.offline or self.fault or self.health) and (self.failing is None or self.failing.on_trial)
 
     @property
     def comments(self) -> list[str]:

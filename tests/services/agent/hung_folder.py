@@ -1,6 +1,7 @@
 """Mounts a FUSE file system that answers nothing, until its input ends.
 
 A process that waits for it can be killed. With `unkillable` it takes each request, and then the process cannot.
+With `dead` every call fails at once, as when its server has crashed.
 """
 
 import ctypes
@@ -18,6 +19,8 @@ if unkillable:
     (unique,) = struct.unpack_from("Q", os.read(device, 1 << 20), 8)
     greeting = struct.pack("IIIIHHI", 7, 22, 0, 0, 0, 0, 4096)
     os.write(device, struct.pack("IiQ", 16 + len(greeting), 0, unique) + greeting)
+if sys.argv[2:] == ["dead"]:
+    os.close(device)
 print("mounted", flush=True)
 while 0 not in select.select([0, device] if unkillable else [0], [], [])[0]:
     os.read(device, 1 << 20)

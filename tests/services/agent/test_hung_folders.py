@@ -113,6 +113,17 @@ def test_a_hung_tmpdir_is_the_nodes_trouble_until_it_answers(unstarted, hang):
     assert keeper.run().exit_status == 0
 
 
+def test_a_mount_whose_server_has_gone_is_told_from_a_missing_folder(unstarted, hang):
+    keeper, folder = unstarted.start(), unstarted.work / "dead"
+    missing = keeper.run(directory=str(folder))
+    with hang(folder, "dead"):
+        dead = keeper.run(directory=str(folder))
+    assert [(result.cause, result.passing) for result in (missing, dead)] == [
+        ("start_failed", False),
+        ("start_failed", True),
+    ]
+
+
 def test_a_clean_up_that_hangs_is_not_waited_for_and_is_finished_when_the_folder_answers(unstarted):
     keeper, hangs = unstarted, start_with_stand_in(unstarted, "os.rename", CLEANUP_SECONDS=1)
     assert keeper.run("echo said", stdout="slow").exit_status == 0 and keeper.files() == {"slow.running": "said\n"}

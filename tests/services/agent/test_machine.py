@@ -40,6 +40,7 @@ class World:
         self.pending = []  # Tasks and scripts that have no answer yet.
         self.alive, self.children = set(), set()
         self.starts, self.tidied, self.begun = Counter(), set(), set()
+        self.tracked = {}  # Each attempt, by its tracking id.
         self.troubled = True
 
     def chance(self, share):
@@ -52,6 +53,7 @@ class World:
         for each in instructions:
             if isinstance(each, do.Note):
                 self.journal[each.record.attempt] = msgspec.json.encode(each.record)
+                self.tracked[each.record.tracking_id] = each.record.attempt
                 if each.record.cpus:
                     self.begun.add(each.record.attempt)
             elif isinstance(each, do.Forget):
@@ -97,10 +99,12 @@ class World:
             assert self.starts[task.attempt] == 1 and task.attempt not in self.results
             assert launch.slots[0].node == "n1" and not launch.adopt
             assert noted.spawned and not noted.terms.wait and not noted.terms.stop
-        elif isinstance(task, do.Deliver | do.Tidy):
+        elif isinstance(task, do.Deliver):
             assert task.attempt not in self.alive
-            if isinstance(task, do.Tidy):
-                self.tidied.add(task.attempt)
+        elif isinstance(task, do.Tidy):
+            attempt = self.tracked[task.tracking_id]
+            assert attempt not in self.alive
+            self.tidied.add(attempt)
 
     def check(self):
         records = [part.record for part in self.machine.live.values() if part.record.phase is not Phase.WAITING]

@@ -12,7 +12,7 @@ import pytest
 from batchbus.model.life_cycle import Phase
 from batchbus_agent import ipc
 from tests.cluster import alive, until
-from tests.released import install_release
+from tests.released import install_release, why_not
 from tests.services.agent.keepers import WAITS, on_boot
 
 SAMPLE = Path(__file__).with_name("journal-0.1.0")
@@ -111,6 +111,8 @@ def test_a_journal_of_the_release_opens_whole(unstarted, rebooted):
 
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
+    if reason := why_not():
+        pytest.skip(reason)
     environment = install_release(tmp_path_factory.mktemp("release"))
     return {"module": "batchbus_agent.keeper", "address": "keeper.sock"} | environment
 
@@ -132,6 +134,7 @@ def test_jobs_that_the_release_left_running_end_with_their_own_status_while_the_
     # Nor does it matter if the new keeper is replaced meanwhile.
     keeper.send(keeper.orders(forget=[deleted.attempt]))
     keeper.result(other)
+    until(lambda: deleted.attempt not in dict(keeper.heartbeat().results))
     keeper.kill()
     keeper.start().launch(wide)
     keeper.release(ending)

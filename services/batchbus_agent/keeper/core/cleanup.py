@@ -68,24 +68,23 @@ def _deliver(part: Part, epilogue: bytes) -> None:
 
 
 def _tidy(part: Part) -> None:
+    """The result does not wait for this. A TMPDIR may hold a million files, and the next job has its own."""
     record = part.record
-    part.enter(Step.TIDYING, Tidy(record.attempt, record.tmpdir, record.files, record.tracking_id))
+    part.tell(Tidy(None, record.tmpdir, record.files, record.tracking_id))
+    _end(part)
 
 
 def done(part: Part) -> None:
-    if part.step is Step.DELIVERY:
-        _tidy(part)
-    else:
-        _end(part)
+    _tidy(part)
 
 
 def leave_behind(part: Part, event: events.Abandoned) -> None:
     """The work is tried once more with nobody waiting, so that it is done if the folder comes back."""
     record, task = part.record, event.task
-    assert isinstance(task, Deliver | Tidy)
-    part.tell(Log({"event": "clean-up left behind", "job": record.job_id, "step": part.step.name.lower()}))
+    assert isinstance(task, Deliver)
+    part.tell(Log({"event": "clean-up left behind", "job": record.job_id}))
     # A job that never started may be tried again elsewhere, and must not have its files moved under it.
-    if isinstance(task, Tidy) or record.spawned:
+    if record.spawned:
         part.tell(replace(task, attempt=None))
     done(part)
 

@@ -101,6 +101,7 @@ class NotStarted(Answer):
     attempt: Attempt
     cause: StartFailure
     detail: str
+    passing: bool = False  # As in Outcome.
 
 
 class Found(Answer):

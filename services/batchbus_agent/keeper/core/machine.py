@@ -87,6 +87,7 @@ class Machine:
             if record.phase is Phase.ENDED:
                 assert record.outcome
                 self._results[record.attempt] = record.outcome
+                self._context.instructions.append(Tidy(None, record.tmpdir, record.files, record.tracking_id))
                 continue
             self._cpus.hold(record.cpus)
             self._gpus.hold(record.gpus)
@@ -124,7 +125,7 @@ class Machine:
             case events.Tick():
                 self._tick()
             case events.NotStarted():
-                setup.not_started(self.live[event.attempt], event.cause, event.detail)
+                setup.not_started(self.live[event.attempt], event.cause, event.detail, event.passing)
             case events.Found():
                 setup.found(self.live[event.attempt], event)
             case events.ScriptEnded():

@@ -35,13 +35,11 @@ class Step(Enum):
     EPILOGUE = auto()
     EPILOGUE_RETRY = auto()
     DELIVERY = auto()
-    TIDYING = auto()
     OLD_KEEPER = auto()
     NOTHING = auto()
 
 
 SETUP_TASKS = (Step.LOOK_UP, Step.SEARCH, Step.FILES, Step.START)
-CLEANUP_TASKS = (Step.DELIVERY, Step.TIDYING)
 # In these, nothing is under way that another keeper could not take over.
 _AT_REST = (Step.ROOM, Step.TERMS, Step.PROCESSES, Step.OLD_KEEPER)
 

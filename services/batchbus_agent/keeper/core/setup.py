@@ -2,8 +2,9 @@
 
 from msgspec.structs import replace
 
-from batchbus.model.job import NOT_STARTED_STATUS, Outcome, output_path
+from batchbus.model.job import NOT_STARTED_STATUS, Outcome
 from batchbus.model.life_cycle import Phase
+from batchbus.model.output_paths import output_path
 from batchbus_agent.keeper.core import cleanup, events, patience, supervision
 from batchbus_agent.keeper.core.instructions import Log, Look, Prepare, RunScript, Search, Start
 from batchbus_agent.keeper.core.part import SHUTTING_DOWN, Part, Step
@@ -86,7 +87,7 @@ def started(part: Part, answer: events.Started) -> None:
     supervision.carry_out(part, record.terms.signals)
 
 
-def not_started(part: Part, cause: events.StartFailure, detail: str) -> None:
+def not_started(part: Part, cause: events.StartFailure, detail: str, passing: bool = False) -> None:
     assert part.job
     if part.job.launch.adopt:
         _adopt_unseen(part)
@@ -96,7 +97,7 @@ def not_started(part: Part, cause: events.StartFailure, detail: str) -> None:
         part.context.health.cannot_start_jobs(detail[:_LONGEST_DETAIL], part.record.user, part.context.now)
         turn_away(part, detail)
     else:
-        cleanup.close(part, Outcome(cause, NOT_STARTED_STATUS, detail[:_LONGEST_DETAIL]))
+        cleanup.close(part, Outcome(cause, NOT_STARTED_STATUS, detail[:_LONGEST_DETAIL], passing=passing))
 
 
 def abandoned(part: Part, event: events.Abandoned) -> None:

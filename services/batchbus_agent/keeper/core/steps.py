@@ -7,7 +7,7 @@ from batchbus.model.job import GRACE_SECONDS, Outcome
 from batchbus.model.life_cycle import Phase
 from batchbus_agent.keeper.core import cleanup, events, limits, patience, setup, supervision
 from batchbus_agent.keeper.core.instructions import GiveUp, Look, TellOldKeeper
-from batchbus_agent.keeper.core.part import CLEANUP_TASKS, SAMPLE_SECONDS, SETUP_TASKS, Part, Step
+from batchbus_agent.keeper.core.part import SAMPLE_SECONDS, SETUP_TASKS, Part, Step
 
 
 def resume(part: Part, is_parent: bool) -> None:
@@ -68,7 +68,7 @@ def _patience(part: Part) -> float:
     if part.step in SETUP_TASKS:
         adopted = part.job and part.job.launch.adopt
         return patience.HURRIED_SECONDS if part.reason_to_go() and not adopted else patience.START_SECONDS
-    if part.step in CLEANUP_TASKS:
+    if part.step is Step.DELIVERY:
         turned_away = part.record.outcome and part.record.outcome.cause == "turned_away"
         if turned_away or part.hung or part.record.terms.kill:
             return patience.HURRIED_SECONDS
@@ -79,7 +79,7 @@ def _patience(part: Part) -> float:
 def abandoned(part: Part, event: events.Abandoned) -> None:
     if not event.error:
         part.hung = True
-    if part.step in CLEANUP_TASKS:
+    if part.step is Step.DELIVERY:
         cleanup.leave_behind(part, event)
     else:
         setup.abandoned(part, event)
