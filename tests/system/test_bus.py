@@ -19,6 +19,7 @@ from batchbus.bus.catalog_kv import read_catalog
 from batchbus.bus.event_log import Batch, Stream
 from batchbus.bus.jetstream import create_stream
 from batchbus.bus.snapshots import Snapshot
+from batchbus.client.node_requests import NodeRequests
 from batchbus.messages.events import CatalogChanged, Submitted
 from batchbus.messages.formats import BrokenStore
 from batchbus.messages.job_batch import Packer
@@ -142,10 +143,14 @@ MALFORMED = [
 
 @pytest.mark.parametrize("verb", VERBS)
 async def test_a_malformed_message_gets_an_answer_that_names_the_cause(cluster, verb):
-    subject = f"{verb}.n1" if verb == "channel" else verb
     async with connected(cluster.credential(f"user-{ME}")) as bus:
+        to_nodes = NodeRequests(bus)
         for message in MALFORMED:
-            error = json.loads(await bus.request(f"{bus.credential.requests}.{subject}", message, 30))["error"]
+            if verb == "channel":
+                reply = await to_nodes.request(bus.credential.requests, "n1", message, 30)
+            else:
+                reply = await bus.request(f"{bus.credential.requests}.{verb}", message, 30)
+            error = json.loads(reply)["error"]
             assert error["code"] in ("bad_message", "too_large") and error["message"]
 
 
