@@ -16,14 +16,12 @@ _LONGEST_SHUTDOWN_SECONDS = 120.0
 _SIGNALLED = (-signal.SIGTERM, -signal.SIGKILL, 128 + signal.SIGTERM)
 
 
-def seconds_in_doubt(code: int, handles_sigterm: bool, age: float) -> float:
+def seconds_in_doubt(code: int, handles_sigterm: bool) -> float:
     """For how long a result is held back, in case the keeper's own signal is still on its way."""
     if code in _SIGNALLED:
         return MOMENT_SECONDS
-    if not handles_sigterm:
-        return 0.0
-    # Some runtimes always handle it, and their shortest jobs would spend most of their time here.
-    return MOMENT_SECONDS if age > MOMENT_SECONDS else MOMENT_SECONDS / 2
+    # This one has most likely finished, and a shutdown that comes meanwhile would have it run again.
+    return MOMENT_SECONDS / 3 if handles_sigterm else 0.0
 
 
 class Shutdown:

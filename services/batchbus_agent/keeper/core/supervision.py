@@ -27,7 +27,7 @@ def exited(part: Part, event: events.Exited) -> None:
     part.handles_sigterm = part.handles_sigterm or event.handles_sigterm
     _first_process_ended(part, event.code)
     if event.code is not None:
-        part.doubt_until = now + seconds_in_doubt(event.code, part.handles_sigterm, now - record.started)
+        part.doubt_until = now + seconds_in_doubt(event.code, part.handles_sigterm)
     if event.empty:
         conclude(part)
     else:
