@@ -162,11 +162,12 @@ async def test_watchers_miss_no_end_while_the_cluster_is_killed_and_started_agai
                 assert [(await anext(events)).state for _ in range(2)] == ["Q", "R"]
                 end = asyncio.ensure_future(anext(events))
                 until((cluster.work / "STDIN.o1.running").exists)
+                assert [json.loads(process.stdout.readline())["state"] for _ in range(2)] == ["Q", "R"]
                 await asyncio.to_thread(cluster.kill)
                 (cluster.work / "go").touch()
                 await asyncio.to_thread(cluster.start)
                 assert ((await end).id, (await end).state, (await end).exit_status) == (job_id, "F", 4)
-            assert [json.loads(process.stdout.readline())["state"] for _ in range(3)] == ["Q", "R", "F"]
+            assert json.loads(process.stdout.readline())["state"] == "F"
         finally:
             process.terminate()
 

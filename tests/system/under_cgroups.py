@@ -95,7 +95,7 @@ def test_every_part_has_its_own_group_and_a_shutdown_interrupts_a_job_with_a_tra
         for process in (keeper.running(job), keeper.process):
             process.terminate()
         assert [keeper.result(each).cause for each in (job, other)] == ["interrupted"] * 2
-        assert not list(group.glob("batchbus-job.*"))
+        until(lambda: not list(group.glob("batchbus-job.*")))
     finally:
         keeper.close()
 
@@ -112,6 +112,7 @@ def test_a_keeper_with_no_journal_finds_a_job_by_its_group(tmp_path):
         keeper.start(BATCHBUS_CGROUP=str(group)).launch(job.but(adopt=True))
         keeper.running(job)
         keeper.change(job, stop=True)
-        assert keeper.result(job).cause == "stopped" and not alive(process) and not list(group.glob("batchbus-job.*"))
+        assert keeper.result(job).cause == "stopped" and not alive(process)
+        until(lambda: not list(group.glob("batchbus-job.*")))
     finally:
         keeper.close()

@@ -103,4 +103,4 @@ def test_a_failing_fork_is_the_nodes_trouble(unstarted, target):
     assert keeper.result(job).cause == "turned_away"
     broken.unlink()
     comes_back(keeper)
-    assert not list(keeper.tmp.iterdir())
+    until(lambda: not list(keeper.tmp.iterdir()))

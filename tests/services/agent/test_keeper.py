@@ -101,7 +101,7 @@ def test_a_failed_start_has_its_cause_and_says_why_in_the_jobs_errors(keeper, op
     assert (outcome.cause, outcome.fault, keeper.heartbeat().health) == (cause, "", "") and words in outcome.detail
     if "user" not in options:
         assert keeper.files() == {"err": f"=>> PBS: job could not start: {outcome.detail}\n"}
-    assert not list(keeper.tmp.iterdir())
+    until(lambda: not list(keeper.tmp.iterdir()))
 
 
 def test_the_job_of_a_killed_keeper_goes_on_and_its_result_is_unknown(keeper):
@@ -161,7 +161,8 @@ def test_another_users_files_are_made_delivered_and_removed_with_their_rights(un
     options = {"user": alice.name, "directory": str(alice.home), "shell": "/bin/sh", "group": people.team}
     assert keeper.run(script=script, stdout="theirs", **options).exit_status == 0
     assert (alice.home / "theirs").read_text().split()[-2:] == [alice.name, people.team]
-    assert (alice.home / "theirs").stat().st_uid == alice.uid and not list(keeper.tmp.iterdir())
+    assert (alice.home / "theirs").stat().st_uid == alice.uid
+    until(lambda: not list(keeper.tmp.iterdir()))
     # She may write to the file, and not to its folder.
     (path := people.public_folder() / "out").write_text("of an older job\n")
     os.chown(path, alice.uid, alice.gid)

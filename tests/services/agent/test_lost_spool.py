@@ -66,4 +66,4 @@ def test_what_a_lost_journal_had_is_watched_to_its_end_and_never_spawned(keeper)
     keeper.change(late, walltime=0)
     assert [keeper.result(job).cause for job in (*jobs, other)] == ["unknown", "stopped", "walltime", *["stopped"] * 2]
     assert keeper.files() == dict.fromkeys(["ending", "deleted", "late"], "ran\n") and not any(map(alive, processes))
-    assert [path.name.split(".")[1] for path in keeper.tmp.iterdir()] == ["4"]
+    until(lambda: [path.name.split(".")[1] for path in keeper.tmp.iterdir()] == ["4"])

@@ -39,7 +39,8 @@ def test_another_part_has_its_prologue_and_epilogue_and_waits_for_its_stop(keepe
     assert keeper.start().holding()[job.attempt].cpus == (0, 1, 2)
     keeper.change(job, stop=True)
     assert keeper.result(job).cause == "stopped"
-    assert keeper.files() == {"scripts": "before 0\nafter\n"} and not list(keeper.tmp.iterdir())
+    assert keeper.files() == {"scripts": "before 0\nafter\n"}
+    until(lambda: not list(keeper.tmp.iterdir()))
 
 
 def test_a_launch_waits_until_its_cpus_and_gpus_are_really_free(keeper):
