@@ -20,7 +20,6 @@ from batchbus.scheduling.transaction import Transaction
 from batchbus_negotiator.failed_starts import FailedStarts
 
 _MOST_ATTEMPTS = 5
-_NEVER_SPAWNED = ("turned_away", "start_failed", "not_started")
 
 
 def setback_in(outcome: Outcome, node: str) -> Setback | None:
@@ -93,7 +92,7 @@ class Completion:
 
     def _verdict(self, job: Job, run: Run, result: Outcome, setback: Setback | None) -> events.Ended | events.Requeued:
         """A job that ended by itself before a stop reached it keeps its own result."""
-        ran = not run.held_back and result.cause not in _NEVER_SPAWNED
+        ran = not run.held_back and result.cause not in FAILED_STARTS
         if run.stop and (setback or result.cause == "stopped"):
             if run.stop.rerun:
                 return events.Requeued(job.id, job.index, ran=ran, used=result)

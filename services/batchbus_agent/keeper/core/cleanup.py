@@ -64,18 +64,14 @@ def _deliver(part: Part, epilogue: bytes) -> None:
     if task := delivery(part.record, part.owner, part.record.outcome, prologue, epilogue):
         part.enter(Step.DELIVERY, task)
     else:
-        _tidy(part)
-
-
-def _tidy(part: Part) -> None:
-    """The result does not wait for this. A TMPDIR may hold a million files, and the next job has its own."""
-    record = part.record
-    part.tell(Tidy(None, record.tmpdir, record.files, record.tracking_id))
-    _end(part)
+        done(part)
 
 
 def done(part: Part) -> None:
-    _tidy(part)
+    """The result does not wait for the tidying. A TMPDIR may hold a million files, and the next job has its own."""
+    record = part.record
+    part.tell(Tidy(None, record.tmpdir, record.files, record.tracking_id))
+    _end(part)
 
 
 def leave_behind(part: Part, event: events.Abandoned) -> None:
